@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightsmith.api.model import model_of
+from weightsmith.api.model import to_model
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.history import Origin
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT32
@@ -120,4 +120,4 @@ def adapter(shape, name):
 
 if __name__ == "__main__":
     shape, name, output = sys.argv[1:]
-    model_of((adapter if "-" in name else model)(shape, name)).save(output, sync=False)
+    to_model((adapter if "-" in name else model)(shape, name)).save(output, sync=False)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import weightsmith as ws
-from weightsmith.api.model import checkpoint_of
+from weightsmith.api.model import to_checkpoint
 from weightsmith.kernels.dtypes import BFLOAT16
 
 RANK = 16
@@ -31,7 +31,7 @@ def adapter(method, model):
 
 
 def main(kind, source, folder):
-    model = checkpoint_of(ws.convert(source, to="paddle"))
+    model = to_checkpoint(ws.convert(source, to="paddle"))
     if kind == "base":
         arrays = {name: np.ascontiguousarray(tensor.read()) for name, tensor in model.tensors.items()}
         files = {name: file.contents() for name, file in model.files.items()}

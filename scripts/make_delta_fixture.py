@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from weightsmith.api.model import model_of, stored_checkpoint_of
+from weightsmith.api.model import to_model, to_stored_checkpoint
 from weightsmith.operations.delta import exact
 
 CHUNK_ELEMENTS = 96  # so that small tensors have several chunks
@@ -66,8 +66,8 @@ for path, tensors in (("base.safetensors", base), ("target/model.safetensors", t
 for name, contents in files.items():
     (folder / "target" / name).write_bytes(contents)
 
-tuned = stored_checkpoint_of(folder / "target")
+tuned = to_stored_checkpoint(folder / "target")
 tied = replace(tuned, tensors={**tuned.tensors, "lm_head.weight": tuned.tensors["model.embed_tokens.weight"]})
 with tempfile.TemporaryDirectory() as scratch:
-    model_of(exact.make(stored_checkpoint_of(folder / "base.safetensors"), tied, CHUNK_ELEMENTS)).save(scratch)
+    to_model(exact.make(to_stored_checkpoint(folder / "base.safetensors"), tied, CHUNK_ELEMENTS)).save(scratch)
     (folder / "delta.wsdelta").write_bytes(Path(scratch, "delta.wsdelta").read_bytes())

@@ -1,6 +1,6 @@
 import pytest
 
-from weightsmith.cli.legacy import translated
+from weightsmith.cli.legacy import translate_old_flags
 
 
 @pytest.mark.parametrize(
@@ -16,4 +16,4 @@ from weightsmith.cli.legacy import translated
     ],
 )
 def test_translation(old, new):
-    assert translated(old.split()) == new.split()
+    assert translate_old_flags(old.split()) == new.split()

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.history import Note, Origin, Step, origins
+from weightsmith.history import Note, Origin, Step, list_origins
 from weightsmith.sidefiles import SideFiles
 from weightsmith.tensors.statistics import Statistic
 from weightsmith.tensors.tensor import Tensor
@@ -43,7 +43,7 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        return origins(self.history)[0].name
+        return list_origins(self.history)[0].name
 
     def expect(self, *kinds: Kind) -> "Checkpoint":
         if self.kind not in kinds:
@@ -51,14 +51,14 @@ class Checkpoint:
             raise WeightsmithError(f"{self.label} is {actual}, but {wanted} is needed here. {advice}")
         return self
 
-    def noting(self, text: str, names: Iterable[str] | None = None, *, warning: bool = False) -> "Checkpoint":
+    def with_note(self, text: str, names: Iterable[str] | None = None, *, warning: bool = False) -> "Checkpoint":
         """Add a line to the summary. With an empty list of names there is nothing to say."""
         listed = tuple(names or ())
         if names is not None and not listed:
             return self
         return replace(self, notes=(*self.notes, Note(text, listed, warning)))
 
-    def made_by(
+    def with_step(
         self, operation: str, parameters: Mapping[str, Any], inputs: Mapping[str, "Checkpoint"]
     ) -> "Checkpoint":
         """Close an operation: record it, and gather the notes of all its inputs."""

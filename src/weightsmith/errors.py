@@ -13,23 +13,23 @@ def refuse(problems: Iterable[str]) -> None:
         raise WeightsmithError(message)
 
 
-def listing(names: Iterable[str], most: int = 4) -> str:
+def abridge(names: Iterable[str], most: int = 4) -> str:
     names = list(names)
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
 
-def counted(count: int, noun: str) -> str:
+def pluralise(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def byte_size(size: float) -> str:
+def format_size(size: float) -> str:
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size:.0f} bytes"
 
 
-def printable(text: str) -> str:
+def escape(text: str) -> str:
     """With control characters spelt out, so that a tensor's or a token's name cannot drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -39,7 +39,7 @@ class Step:
     inputs: Mapping[str, "Step | Origin"]
 
 
-def origins(history: Step | Origin) -> list[Origin]:
+def list_origins(history: Step | Origin) -> list[Origin]:
     if isinstance(history, Origin):
         return [history]
-    return list(dict.fromkeys(origin for source in history.inputs.values() for origin in origins(source)))
+    return list(dict.fromkeys(origin for source in history.inputs.values() for origin in list_origins(source)))

@@ -11,9 +11,9 @@ class Limit(NamedTuple):
 
     def check(self, value: int, where: str) -> None:
         if value > self.most:
-            raise self.passed(where)
+            raise self.refusal(where)
 
-    def passed(self, where: str) -> WeightsmithError:
+    def refusal(self, where: str) -> WeightsmithError:
         return WeightsmithError(f"{where} is past weightsmith's limit of {self.most:,} {self.unit}.")
 
 

@@ -32,7 +32,7 @@ class SideFiles(Mapping[str, Source]):
         """A fresh copy of a JSON file's contents, or an empty dict if there is no such file."""
         return self[name].json() if name in self else {}
 
-    def adding(self, files: Mapping[str, Source]) -> "SideFiles":
+    def with_files(self, files: Mapping[str, Source]) -> "SideFiles":
         return SideFiles({**self._files, **files})
 
     def without(self, names: Iterable[str]) -> "SideFiles":
@@ -40,9 +40,9 @@ class SideFiles(Mapping[str, Source]):
         return SideFiles({name: file for name, file in self.items() if name not in dropped})
 
     def with_json(self, name: str, contents: Mapping[str, Any]) -> "SideFiles":
-        return self if contents == self.json(name) else self.adding({name: json_file(name, contents)})
+        return self if contents == self.json(name) else self.with_files({name: json_file(name, contents)})
 
-    def patched(self, name: str, changes: Mapping[str, Any], remove: Iterable[str] = ()) -> "SideFiles":
+    def patch(self, name: str, changes: Mapping[str, Any], remove: Iterable[str] = ()) -> "SideFiles":
         """Set and remove top-level keys of a JSON file, if there is such a file."""
         if name not in self:
             return self
@@ -59,7 +59,7 @@ class SideFiles(Mapping[str, Source]):
 
     def setting(self, key: str) -> Any:
         """The language model's value for a config key, or None."""
-        values = (section.get(key) for section in reversed(_text_sections(self.config)))
+        values = (section.get(key) for section in reversed(_list_text_sections(self.config)))
         return next((value for value in values if value is not None), None)
 
     def with_setting(self, key: str, value: Any, *, everywhere: bool = False) -> "SideFiles":
@@ -67,7 +67,7 @@ class SideFiles(Mapping[str, Source]):
         if CONFIG not in self:
             return self
         config = self.json(CONFIG)
-        sections = _text_sections(config)
+        sections = _list_text_sections(config)
         holders = [section for section in sections if everywhere or key in section]
         for section in holders or sections[-1:]:
             section[key] = value
@@ -94,6 +94,6 @@ class SideFiles(Mapping[str, Source]):
         return files if files is not self else self.with_setting("vocab_size", new)
 
 
-def _text_sections(config: Any) -> list[Any]:
+def _list_text_sections(config: Any) -> list[Any]:
     nested = (config[key] for key in TEXT_SECTIONS if isinstance(config.get(key), dict))
-    return [config, *(section for inner in nested for section in _text_sections(inner))]
+    return [config, *(section for inner in nested for section in _list_text_sections(inner))]

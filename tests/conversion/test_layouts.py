@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from support.cli import refused, succeeds
 from support.models import QUERY, assert_same_tensors, read_tensors, write_llama
 from support.pipelines import load_layer, write_model
-from weightsmith.naming.layouts.sizes import Sizes
-from weightsmith.naming.layouts.slots import Slot
-from weightsmith.naming.layouts.table import BUILT_IN, Entry
+from weightsmith.naming.pipeline_layouts.entries import PipelineEntry
+from weightsmith.naming.pipeline_layouts.schema import BUILT_IN, TensorSpec
+from weightsmith.naming.pipeline_layouts.sizes import Sizes
 from weightsmith.sidefiles import SideFiles
 from weightsmith.tensors.stored import constant
 
@@ -88,9 +88,11 @@ def test_cutting_gives_each_rank_its_run_of_every_section(units, tp, axis, apart
     ]
     shape = [" + ".join(f"{count * tp} * 2" for count in units), 3][:: -1 if axis else 1]
     whole = parts if apart else [np.concatenate(parts, axis)]
-    slot = Slot(0, "key", ("name",) * len(whole), Entry(shape=shape, split=axis), Sizes({}, SideFiles(), "model"))
+    slot = PipelineEntry(
+        0, "key", ("name",) * len(whole), TensorSpec(shape=shape, split=axis), Sizes({}, SideFiles(), "model")
+    )
     shards = slot.cut([constant(values) for values in whole], tp)
     for rank, shard in enumerate(shards):
         assert np.array_equal(shard.read(), np.concatenate([np.split(p, tp, axis)[rank] for p in parts], axis))
-    for joined, values in zip(slot.joined(shards), whole, strict=True):
+    for joined, values in zip(slot.join(shards), whole, strict=True):
         assert np.array_equal(joined.read(), values)

@@ -12,7 +12,7 @@ from weightsmith.engine.render import Renderer
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers import torch_file
 from weightsmith.formats.containers.torch_writer import ALIGNMENT, TorchFile
-from weightsmith.storage.local import local_file
+from weightsmith.storage.local import open_local_file
 from weightsmith.tensors.stored import zeros
 
 DTYPES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool"
@@ -32,7 +32,7 @@ def test_torch_reads_every_dtype_and_shape(mmap):
     torch.manual_seed(0)
     tensors = {f"é {d}{s}": (9 * torch.rand(s)).to(getattr(torch, d)) for d in DTYPES.split() for s in SHAPES}
     torch.save(tensors, "in.pt")
-    path = written(torch_file.load(local_file("in.pt")))
+    path = written(torch_file.load(open_local_file("in.pt")))
     loaded = torch.load(path, weights_only=True, mmap=mmap)
     assert_same_tensors(loaded, tensors)
     assert all(tensor.data_ptr() % ALIGNMENT == 0 for tensor in loaded.values())

@@ -28,7 +28,7 @@ from support.models import (
     write_llama,
     write_tensors,
 )
-from weightsmith.api.model import model_of, stored_checkpoint_of
+from weightsmith.api.model import to_model, to_stored_checkpoint
 from weightsmith.operations.delta import exact
 
 V1 = FIXTURES / "delta" / "v1"
@@ -87,8 +87,8 @@ def tensor_pairs(draw):
 def test_any_bit_patterns_come_back(pairs, chunk_elements):
     for side, folder in enumerate(("base", "target")):
         write_tensors(folder, {f"t{i}": pair[side] for i, pair in enumerate(pairs)} | {"shared": torch.ones(1)})
-    delta = exact.make(stored_checkpoint_of("base"), stored_checkpoint_of("target"), chunk_elements)
-    model_of(delta).save("delta", overwrite=True, sync=False)
+    delta = exact.make(to_stored_checkpoint("base"), to_stored_checkpoint("target"), chunk_elements)
+    to_model(delta).save("delta", overwrite=True, sync=False)
     ws.apply_delta("base", "delta").save("out", overwrite=True, sync=False)
     expected = deltas.stored("target/model.safetensors")
     assert deltas.stored("out/model.safetensors") == expected
@@ -207,7 +207,7 @@ def test_it_is_a_lazy_checkpoint(made):
     delta, expected = ws.open("delta"), read_tensors("target")
     assert (delta.kind, delta.config) == ("exact delta", ws.open("target").config)
     assert {name: t.shape for name, t in delta.items()} == {name: t.shape for name, t in expected.items()}
-    small_chunks = model_of(exact.make(stored_checkpoint_of("base"), stored_checkpoint_of("target"), 7))
+    small_chunks = to_model(exact.make(to_stored_checkpoint("base"), to_stored_checkpoint("target"), 7))
     for source in (delta, small_chunks):
         tensor = pickle.loads(pickle.dumps(ws.apply_delta("base", source)[QUERY]))
         values = tensor.read((slice(3, 9), slice(5, 15)), np.float32)
@@ -320,7 +320,7 @@ def test_a_delta_in_the_folder_of_its_base(made):
 def test_smollm2_takes_at_most_47_percent():
     report = ws.make_delta(SMOL_BASE, SMOL_CHAT).save("delta", sync=False)
     ws.apply_delta(SMOL_BASE, "delta").save("out", sync=False)
-    chat = stored_checkpoint_of(SMOL_CHAT).history.path
+    chat = to_stored_checkpoint(SMOL_CHAT).history.path
     assert report.size <= 0.47 * (chat / "model.safetensors").stat().st_size
     assert_same_tensors(read_tensors("out"), read_tensors(chat / "model.safetensors"))
     assert all(data == (chat / name).read_bytes() for name, data in side_files("out").items())

@@ -23,7 +23,7 @@ from support.models import (
     write_llama,
     write_tensors,
 )
-from weightsmith.reports.folding import folded
+from weightsmith.reports.folding import fold_names
 from weightsmith.tensors.stored import Stored
 
 CHAT = {"added": ["<im_start>", "<im_end>"], "template": TEMPLATE, "eos": "<im_end>"}
@@ -121,15 +121,15 @@ def expanded(pattern):
 
 @given(st.sets(st.lists(st.sampled_from(["a", "w1", "01", "0", "1", "2", "10"]), min_size=1, max_size=3).map(".".join)))
 def test_a_pattern_stands_for_exactly_its_names(names):
-    groups = folded(names)
+    groups = fold_names(names)
     assert sorted(name for group in groups.values() for name in group) == sorted(names)
     assert all(expanded(pattern) == group for pattern, group in groups.items())
 
 
 def test_experts_fold_and_a_gap_shows():
     names = {f"layers.{layer}.experts.{expert}.w1" for layer in range(12) for expert in range(8)}
-    assert list(folded(names)) == ["layers.{0-11}.experts.{0-7}.w1"]
-    assert list(folded(names - {"layers.3.experts.5.w1"})) == [
+    assert list(fold_names(names)) == ["layers.{0-11}.experts.{0-7}.w1"]
+    assert list(fold_names(names - {"layers.3.experts.5.w1"})) == [
         "layers.{0-2,4-11}.experts.{0-7}.w1",
         "layers.3.experts.{0-4,6-7}.w1",
     ]

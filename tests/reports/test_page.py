@@ -8,7 +8,7 @@ from support.browser import CHROMIUM, opened
 from support.cli import cli
 from support.models import EMBEDDING, NORM, QUERY, write_llama, write_tensors
 from weightsmith.reports.diff import page as page_module
-from weightsmith.reports.diff.heat import stacks_of
+from weightsmith.reports.diff.heat import group_by_stack
 
 MARKUP = '"><img src=x.png></script><script>document.title="ran"</script>'
 VALUE = "model.layers.1.self_attn.v_proj.weight"
@@ -61,7 +61,7 @@ def test_experts_share_a_cell_and_towers_get_their_own_map():
     a = dict.fromkeys([*names, "vision.blocks.0.fc.bias", NORM], torch.ones(4))
     write_tensors("a", a)
     write_tensors("b", a | {names[5]: torch.zeros(4)})
-    (text, vision), outside = stacks_of(ws.diff("a", "b").distances)
+    (text, vision), outside = group_by_stack(ws.diff("a", "b").distances)
     assert {layer: cell.relative_norm for layer, cell in text.modules["experts.*.up"].items()} == {0: 0, 1: 0.5}
     assert (vision.name, list(vision.modules), list(outside)) == ("vision.blocks", ["fc.bias"], ["model.norm"])
 

@@ -76,7 +76,7 @@ def test_scores_match_torch():
     write_llama("a", 0, words=WORDS)
     write_llama("b", 1, words=WORDS)
     outcome = cli("verify", "a", "--against", "b", "--json")
-    sequences = probes.probe_ids(load_tokenizer("a"), len(WORDS))
+    sequences = probes.build_probes(load_tokenizer("a"), len(WORDS))
     a, b = (
         torch.cat([load_model(m)(torch.tensor([ids])).logits[0] for ids in sequences]).double().detach() for m in "ab"
     )

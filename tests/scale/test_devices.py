@@ -8,7 +8,7 @@ from support.cli import refused, succeeds
 from support.devices import DEVICES
 from support.jobs import job, plain_result, without_record
 from support.models import read_files
-from weightsmith.kernels.backend import backend, computing_on, resolved
+from weightsmith.kernels.backend import backend, computing_on, resolve_device
 from weightsmith.kernels.gpu import TorchKernels
 
 without_cuda = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is present")
@@ -57,14 +57,14 @@ def test_without_torch_the_extra_is_named(models, monkeypatch):
 
 
 def test_devices_on_a_machine_with_two_gpus():
-    assert [resolved(name, lambda: 2) for name in ("cpu", "gpu", "cuda:1")] == ["cpu", "cuda", "cuda:1"]
+    assert [resolve_device(name, lambda: 2) for name in ("cpu", "gpu", "cuda:1")] == ["cpu", "cuda", "cuda:1"]
     with pytest.raises(Exception, match="only 2 found"):
-        resolved("cuda:2", lambda: 2)
+        resolve_device("cuda:2", lambda: 2)
 
 
 def test_a_full_gpu_is_explained(models, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(TorchKernels, "_sent", full)
+    monkeypatch.setattr(TorchKernels, "_send", full)
     assert "fewer --threads" in refused(*job(), "-o", "out", "--device", "torch")

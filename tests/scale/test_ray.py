@@ -16,7 +16,7 @@ import weightsmith as ws
 from support.cli import PROGRAM, refused, succeeds
 from support.jobs import interrupted_at, job, plain_result, save, without_record
 from support.models import read_files
-from weightsmith.engine.cluster import kept_to_this_machine
+from weightsmith.engine.cluster import keep_to_this_machine
 
 pytestmark = [
     pytest.mark.slow,
@@ -43,7 +43,7 @@ def cluster(tmp_path_factory, s3_settings):
     from ray.cluster_utils import Cluster
 
     settings = s3_settings | {"HF_TOKEN": "dummy"}
-    with kept_to_this_machine(tmp_path_factory.mktemp("home")), mock.patch.dict(os.environ, settings):
+    with keep_to_this_machine(tmp_path_factory.mktemp("home")), mock.patch.dict(os.environ, settings):
         nodes = Cluster(initialize_head=True, head_node_args={"include_dashboard": False})
         try:
             nodes.add_node()
@@ -112,7 +112,7 @@ def test_a_local_cluster_is_started_and_stopped():
 def test_a_node_finds_the_file_that_keeps_it_from_asking_for_cloud_metadata(tmp_path):
     from ray._common.usage import usage_lib
 
-    with kept_to_this_machine(tmp_path), mock.patch.object(usage_lib, "get_cloud_from_metadata_requests") as ask:
+    with keep_to_this_machine(tmp_path), mock.patch.object(usage_lib, "get_cloud_from_metadata_requests") as ask:
         usage_lib.get_cluster_config_to_report(str(Path("~/ray_bootstrap_config.yaml").expanduser()))
         assert not usage_lib.usage_stats_enabled() and not usage_lib._usage_stats_report_url()
     ask.assert_not_called()

@@ -21,7 +21,7 @@ def copies(bucket, monkeypatch):
         failing = None
 
     seen = Copies()
-    with s3.connected(bucket.url) as store:
+    with s3.connect(bucket.url) as store:
         cp_file = store.cp_file
 
     def copy(source, target, **options):

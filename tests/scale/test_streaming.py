@@ -22,9 +22,9 @@ from support.models import QUERY, assert_same_tensors, read_files, read_tensors,
 from weightsmith.storage import prefetch, ranges
 from weightsmith.storage.remote import OPENING, RemoteFile
 from weightsmith.storage.source import memory_file
+from weightsmith.tensors import prefetching
 from weightsmith.tensors.boxes import tiles
-from weightsmith.tensors.prefetching import prefetching
-from weightsmith.tensors.sums import weighted_sum
+from weightsmith.tensors.sums import sum_weighted
 from weightsmith.tensors.views import concatenate, narrow, reshape
 
 STREAM = *job("org/"), "--stream", "-o", "out"
@@ -39,8 +39,8 @@ def small_pieces(monkeypatch):
 
 @pytest.fixture
 def spills(monkeypatch):
-    seen, local_file = [], prefetch.local_file
-    monkeypatch.setattr(prefetch, "local_file", lambda path: seen.append(path) or local_file(path))
+    seen, local_file = [], prefetch.open_local_file
+    monkeypatch.setattr(prefetch, "open_local_file", lambda path: seen.append(path) or local_file(path))
     return seen
 
 
@@ -202,7 +202,7 @@ spans = st.tuples(st.integers(0, 900), st.integers(1, 100))
 @given(st.lists(st.tuples(st.lists(st.tuples(spans, st.booleans())), st.lists(spans)), max_size=5))
 def test_reads_are_right_whatever_was_foreseen(steps):
     file = Remote("data", DATA.size, "url", b"")
-    needs = [[prefetch.Need(file, at, at + size, once) for (at, size), once in foreseen] for foreseen, _ in steps]
+    needs = [[prefetch.ByteRange(file, at, at + size, once) for (at, size), once in foreseen] for foreseen, _ in steps]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(prefetch, "PIECE", 16)
         patch.setattr(prefetch, "HELD", 2)
@@ -216,7 +216,7 @@ def test_reads_are_right_whatever_was_foreseen(steps):
 def test_one_pass_over_large_tensors_needs_no_disk(spills, monkeypatch):
     monkeypatch.setattr(prefetch, "PIECE", 10)
     files = [Remote(name, DATA.size, name, b"") for name in "abc"]
-    with prefetch.Prefetcher([[prefetch.Need(file, 0, file.size, True) for file in files]]):
+    with prefetch.Prefetcher([[prefetch.ByteRange(file, 0, file.size, True) for file in files]]):
         for offset, file in itertools.product(range(0, DATA.size, 4), files):
             assert file.read(offset, 4).tobytes() == DATA.read(offset, 4).tobytes()
     assert not spills
@@ -247,10 +247,10 @@ def test_connections_are_reused_and_go_through_the_proxy(hub, models, small_piec
 def test_one_expert_of_a_fused_layer_needs_only_its_own_bytes(hub, models):
     model = ws.open("org/base", stream=True)
     experts = [model[f"model.layers.{layer}.mlp.up_proj.weight"] for layer in range(4)]
-    fused = weighted_sum([(2, concatenate([reshape(expert, (1, 512, 64)) for expert in experts]))], experts[0].dtype)
+    fused = sum_weighted([(2, concatenate([reshape(expert, (1, 512, 64)) for expert in experts]))], experts[0].dtype)
     half = reshape(narrow(narrow(fused, 0, 2, 3), 1, 256, 512), (256, 64))
     hub.ranges.clear()
-    with prefetching([[half]]):
+    with prefetching.prefetch([[half]]):
         for box in tiles(half.shape, 1000):
             half.read(box)
     assert [(start, stop) for _, start, stop in hub.ranges] == [(experts[2].offset + 32768, experts[2].offset + 65536)]

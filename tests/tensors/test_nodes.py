@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT32, FLOAT64
-from weightsmith.storage.local import local_file
+from weightsmith.storage.local import open_local_file
 from weightsmith.tensors import stored, views
 from weightsmith.tensors.boxes import tiles
-from weightsmith.tensors.statistics import mean_slices, statistics_of
-from weightsmith.tensors.stored import constant, strided
-from weightsmith.tensors.sums import Change, updated, weighted_sum
+from weightsmith.tensors.statistics import list_statistics, repeat_mean
+from weightsmith.tensors.stored import constant, make_strided
+from weightsmith.tensors.sums import Change, add_changes, sum_weighted
 
 shapes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
 
@@ -39,7 +39,7 @@ def graphs(draw):
         axis = draw(st.integers(0, values.ndim - 1)) if values.ndim else None
         if step == "sum":
             plus, minus = small_integers(draw, values.shape), small_integers(draw, values.shape)
-            tensor = updated(tensor, [Change(0.5, constant(plus), constant(minus))])
+            tensor = add_changes(tensor, [Change(0.5, constant(plus), constant(minus))])
             values = values + 0.5 * (plus.astype(FLOAT64) - minus.astype(FLOAT64))
         elif step == "reshape":
             rows = draw(st.sampled_from([n for n in range(1, values.size + 1) if values.size % n == 0]))
@@ -82,7 +82,10 @@ def test_any_strided_view_of_a_file(shape, data, largest_view):
         Path("storage").write_bytes(b"odd" + storage.tobytes())
     strides, start = data.draw(st.tuples(*[st.integers(0, 20)] * len(shape))), data.draw(st.integers(0, 50))
     expected = np.lib.stride_tricks.as_strided(storage[start:], shape, [4 * stride for stride in strides])
-    tensor, box = strided(storage.dtype, shape, local_file("storage"), 3 + 4 * start, strides), data.draw(boxes(shape))
+    tensor, box = (
+        make_strided(storage.dtype, shape, open_local_file("storage"), 3 + 4 * start, strides),
+        data.draw(boxes(shape)),
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stored, "LARGEST_VIEW", largest_view)
         np.testing.assert_array_equal(tensor.read(box), expected[box])
@@ -99,27 +102,31 @@ def test_tiles_give_every_element_once_and_in_order(shape, elements):
 @given(st.lists(st.fractions(-3, 3, max_denominator=10), min_size=1, max_size=5))
 def test_regrouping_keeps_any_weighted_sum(weights):
     arrays = np.random.default_rng(0).standard_normal((len(weights), 9))
-    tensor = weighted_sum(zip(weights, map(constant, arrays), strict=True), FLOAT64)
+    tensor = sum_weighted(zip(weights, map(constant, arrays), strict=True), FLOAT64)
     np.testing.assert_allclose(tensor.read(), np.array(weights, FLOAT64) @ arrays, atol=1e-12)
 
 
 def test_differences_come_first():
     """Left to right, float32 would lose the subject in the other two."""
     subject, chat, base = (constant(np.array([value], FLOAT32)) for value in (1e-3, 1e6 + 1, 1e6))
-    total = weighted_sum([(Fraction(1), subject), (0.5, chat), (-0.5, base)], FLOAT32)
+    total = sum_weighted([(Fraction(1), subject), (0.5, chat), (-0.5, base)], FLOAT32)
     assert total.read()[0] == np.float32(1e-3) + np.float32(0.5)
 
 
 def test_chained_steps_round_once():
     one, nudge = constant(np.ones(1, BFLOAT16)), constant(np.array([0.003], FLOAT32))  # below half a step
-    twice = updated(views.cast(views.reshape(updated(one, [Change(1, nudge)]), (1,)), BFLOAT16), [Change(1, nudge)])
+    twice = add_changes(
+        views.cast(views.reshape(add_changes(one, [Change(1, nudge)]), (1,)), BFLOAT16), [Change(1, nudge)]
+    )
     assert twice.read()[0] == 1 + 2**-7
-    assert updated(views.rounded(updated(one, [Change(1, nudge)]), BFLOAT16), [Change(1, nudge)]).read()[0] == 1
+    assert (
+        add_changes(views.round_to(add_changes(one, [Change(1, nudge)]), BFLOAT16), [Change(1, nudge)]).read()[0] == 1
+    )
 
 
 def test_a_statistic_is_found_and_survives_pickling():
     values = np.arange(12, dtype=FLOAT32).reshape(4, 3)
-    tensor = views.concatenate([constant(values), mean_slices(constant(values), 0, 2)])
-    assert len(statistics_of(tensor)) == 1
+    tensor = views.concatenate([constant(values), repeat_mean(constant(values), 0, 2)])
+    assert len(list_statistics(tensor)) == 1
     assert tensor.read()[4:].tolist() == [[4.5, 5.5, 6.5]] * 2
     assert pickle.loads(pickle.dumps(tensor)).read((slice(-1, None),)).tolist() == [[4.5, 5.5, 6.5]]

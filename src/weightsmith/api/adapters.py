@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from weightsmith.api.model import Model, ModelLike, checkpoint_of, model_of
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, listing
-from weightsmith.operations.adapters.dialects import dialect_of
+from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.operations.adapters.dialects import import_dialect
 from weightsmith.operations.adapters.merging import merge_adapters
 
 
@@ -23,19 +23,19 @@ def merge_adapter(
     """
     if not adapters:
         raise WeightsmithError("merge_adapter needs the base, or None, and then at least one adapter.")
-    opened = [checkpoint_of(adapter, adapter=True) for adapter in adapters]
-    model = _named_base(opened) if base is None else checkpoint_of(base)
+    opened = [to_checkpoint(adapter, adapter=True) for adapter in adapters]
+    model = _open_named_base(opened) if base is None else to_checkpoint(base)
     weights = [1.0] * len(opened) if weights is None else [float(weight) for weight in weights]
-    return model_of(merge_adapters(model, opened, weights, rename or {}, qlora))
+    return to_model(merge_adapters(model, opened, weights, rename or {}, qlora))
 
 
-def _named_base(adapters: Sequence[Checkpoint]) -> Checkpoint:
-    names = sorted({name for adapter in adapters if (name := dialect_of(adapter).base_named_by(adapter))})
+def _open_named_base(adapters: Sequence[Checkpoint]) -> Checkpoint:
+    names = sorted({name for adapter in adapters if (name := import_dialect(adapter).find_base_name(adapter))})
     if len(names) != 1:
-        problem = f"The adapters name different bases: {listing(names)}" if names else "The adapter names no base"
+        problem = f"The adapters name different bases: {abridge(names)}" if names else "The adapter names no base"
         raise WeightsmithError(f"{problem}. Give the model with --base.")
     try:
-        base = checkpoint_of(names[0])
+        base = to_checkpoint(names[0])
     except WeightsmithError as error:
         raise WeightsmithError(f"{error}\nThat is the base that the adapter names. Give another with --base.") from None
-    return base.noting(f"the base is {base.name}, which the adapter names")
+    return base.with_note(f"the base is {base.name}, which the adapter names")

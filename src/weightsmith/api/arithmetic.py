@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from weightsmith.api.model import Model, ModelLike, checkpoint_of, model_of
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.operations.arithmetic import calc as calc_operation
 from weightsmith.operations.arithmetic import chat_vector as chat_vector_operation
 from weightsmith.operations.arithmetic.expression import check_names, parse_expression
@@ -23,8 +23,8 @@ def chat_vector(
     Tensors that match a glob in `exclude` keep the subject's values. With `chat_token_rows`,
     excluded embeddings still get the chat model's rows for the template's special tokens.
     """
-    inputs = checkpoint_of(subject), checkpoint_of(chat), checkpoint_of(base)
-    return model_of(chat_vector_operation.chat_vector(*inputs, scale, as_list(exclude), chat_token_rows))
+    inputs = to_checkpoint(subject), to_checkpoint(chat), to_checkpoint(base)
+    return to_model(chat_vector_operation.chat_vector(*inputs, scale, as_list(exclude), chat_token_rows))
 
 
 def calc(
@@ -36,8 +36,8 @@ def calc(
     """
     weights = parse_expression(expression)
     check_names(weights, models)
-    terms = {name: Term(weight, checkpoint_of(models[name])) for name, weight in weights.items()}
-    return model_of(calc_operation.calc(terms, files_from, as_list(exclude)))
+    terms = {name: Term(weight, to_checkpoint(models[name])) for name, weight in weights.items()}
+    return to_model(calc_operation.calc(terms, files_from, as_list(exclude)))
 
 
 def as_list(texts: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from weightsmith.api.model import Model, ModelLike, checkpoint_of, model_of, stored_checkpoint_of
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model, to_stored_checkpoint
 from weightsmith.checkpoint import Kind
 from weightsmith.engine.options import parse_dtype
 from weightsmith.errors import WeightsmithError
@@ -21,11 +21,11 @@ def make_delta(
         raise WeightsmithError(f"Unknown delta format {format}. Use exact or additive.")
     if format == "exact" and dtype is not None:
         raise WeightsmithError("An exact delta keeps the target's dtypes. Give --dtype when you apply it.")
-    read = stored_checkpoint_of if format == "exact" else checkpoint_of
+    read = to_stored_checkpoint if format == "exact" else to_checkpoint
     original, tuned = read(base).expect(Kind.WEIGHTS), read(target).expect(Kind.WEIGHTS)
     if format == "exact":
-        return model_of(exact.make(original, tuned))
-    return model_of(subtracting.make(original, tuned, None if dtype is None else parse_dtype(dtype)))
+        return to_model(exact.make(original, tuned))
+    return to_model(subtracting.make(original, tuned, None if dtype is None else parse_dtype(dtype)))
 
 
 def apply_delta(base: ModelLike, delta: ModelLike, *, subtracted_twice: bool | None = None) -> Model:
@@ -35,7 +35,7 @@ def apply_delta(base: ModelLike, delta: ModelLike, *, subtracted_twice: bool | N
     `subtracted_twice` says whether the base was subtracted twice from a tied embedding, as FastChat's make_delta does.
     A delta that looks so is refused until it is given.
     """
-    original, change = stored_checkpoint_of(base), stored_checkpoint_of(delta)
+    original, change = to_stored_checkpoint(base), to_stored_checkpoint(delta)
     if original.kind in (Kind.DELTA, Kind.EXACT_DELTA) and change.kind is Kind.WEIGHTS:
         raise WeightsmithError(
             f"{original.label} is a delta and {change.label} is a model, so the two are swapped. "
@@ -46,5 +46,5 @@ def apply_delta(base: ModelLike, delta: ModelLike, *, subtracted_twice: bool | N
     if subtracted_twice and change.kind is not Kind.WEIGHTS:
         raise WeightsmithError(f"weightsmith made {change.label}, and subtracts once. Leave out --subtracted-twice.")
     if change.kind is Kind.EXACT_DELTA:
-        return model_of(exact.apply(original, change))
-    return model_of(adding.apply(checkpoint_of(base), checkpoint_of(delta), subtracted_twice))
+        return to_model(exact.apply(original, change))
+    return to_model(adding.apply(to_checkpoint(base), to_checkpoint(delta), subtracted_twice))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from weightsmith.api.arithmetic import as_list
-from weightsmith.api.model import Model, ModelLike, checkpoint_of, model_of
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.operations.extraction import lora
 
 
@@ -12,4 +12,4 @@ def extract_adapter(tuned: ModelLike, *, base: ModelLike, rank: int, exclude: Se
 
     The report of `save` tells how much of the change it captures. Tensors that match `exclude` are left out.
     """
-    return model_of(lora.extract_adapter(checkpoint_of(tuned), checkpoint_of(base), rank, as_list(exclude)))
+    return to_model(lora.extract_adapter(to_checkpoint(tuned), to_checkpoint(base), rank, as_list(exclude)))

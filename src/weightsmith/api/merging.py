@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.api.arithmetic import as_list
-from weightsmith.api.model import Model, ModelLike, checkpoint_of, model_of
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import Location, open_side_files
-from weightsmith.history import Origin, origins
+from weightsmith.history import Origin, list_origins
 from weightsmith.operations.recipes.card import with_recipe_and_card
 from weightsmith.operations.recipes.chain import Chain
 from weightsmith.operations.recipes.parsing import parse_recipes
 from weightsmith.operations.recipes.reading import read_documents
 from weightsmith.operations.recipes.templates import without_template
-from weightsmith.storage.local import local_file
-from weightsmith.tokenizer.vocabulary import tokenizer_files
+from weightsmith.storage.local import open_local_file
+from weightsmith.tokenizer.vocabulary import select_tokenizer_files
 
 Document = Mapping[str, Any]
 
@@ -67,58 +67,58 @@ def merge_recipe(
         path = Path(recipe).expanduser()
         if not os.path.isfile(path):
             raise WeightsmithError(f"{os.fspath(recipe)} is not a file. Give the path of a recipe in YAML.")
-        file = local_file(path)
+        file = open_local_file(path)
         recipes = parse_recipes(read_documents(file, warnings), file.label, warnings)
     else:
         recipes = parse_recipes([recipe] if isinstance(recipe, Mapping) else recipe, "The recipe", warnings)
-    chain = Chain(recipes, _Shelf(models or {}), seed, as_list(exclude))
+    chain = Chain(recipes, _RecipeInputs(models or {}), seed, as_list(exclude))
     result = chain.result()
     for warning in dict.fromkeys(warnings):
-        result = result.noting(warning, warning=True)
+        result = result.with_note(warning, warning=True)
     if not copy_tokenizer and not chain.ran[-1].tokenizer:
-        files = without_template(result.files.without(tokenizer_files(result.files)))
-        result = replace(result, files=files).noting("no tokenizer is saved, as asked")
-    return model_of(with_recipe_and_card(result, chain.ran, chain.public_name) if model_card else result)
+        files = without_template(result.files.without(select_tokenizer_files(result.files)))
+        result = replace(result, files=files).with_note("no tokenizer is saved, as asked")
+    return to_model(with_recipe_and_card(result, chain.ran, chain.public_name) if model_card else result)
 
 
-class _Shelf:
+class _RecipeInputs:
     def __init__(self, given: Mapping[str, ModelLike]) -> None:
         self._given = given
         self._opened: dict[tuple[object, str], Checkpoint] = {}
         self._names: dict[object, str] = {}
 
     def model(self, location: str) -> Checkpoint:
-        return self._open(location, "model", checkpoint_of)
+        return self._open(location, "model", to_checkpoint)
 
     def adapter(self, location: str) -> Checkpoint:
-        return self._open(location, "adapter", lambda adapter: checkpoint_of(adapter, adapter=True))
+        return self._open(location, "adapter", lambda adapter: to_checkpoint(adapter, adapter=True))
 
     def side_files(self, location: str) -> Checkpoint:
-        return self._opened.get((self._identity(location), "model")) or self._open(
-            location, "files", lambda own: checkpoint_of(own) if isinstance(own, Model) else open_side_files(own)
+        return self._opened.get((self._identify(location), "model")) or self._open(
+            location, "files", lambda own: to_checkpoint(own) if isinstance(own, Model) else open_side_files(own)
         )
 
     def public_name(self, location: str) -> str:
-        return self._names[self._identity(location)]
+        return self._names[self._identify(location)]
 
-    def _identity(self, location: str) -> object:
+    def _identify(self, location: str) -> object:
         if isinstance(target := self._given.get(location, location), Model):
-            return checkpoint_of(target)
+            return to_checkpoint(target)
         path = os.path.expanduser(target)
         return os.path.realpath(path) if os.path.exists(path) else os.fspath(target).removesuffix("@main")
 
     def _open(self, location: str, role: str, opener: Callable[[ModelLike], Checkpoint]) -> Checkpoint:
-        identity = self._identity(location)
+        identity = self._identify(location)
         if (identity, role) not in self._opened:
             opened = self._opened[identity, role] = opener(self._given.get(location, location))
-            self._names.setdefault(identity, self._fresh_name(location, opened))
+            self._names.setdefault(identity, self._choose_name(location, opened))
         return self._opened[identity, role]
 
-    def _fresh_name(self, location: str, opened: Checkpoint) -> str:
+    def _choose_name(self, location: str, opened: Checkpoint) -> str:
         name = opened.name
         if location in self._given and not isinstance(opened.history, Origin):
             name = Path(location).name  # it was computed, so it is not the model that it started from
-        elif origins(opened.history)[0].commit and opened.label.startswith(f"{name}@"):
+        elif list_origins(opened.history)[0].commit and opened.label.startswith(f"{name}@"):
             name = opened.label
         candidates = (name, *(f"{name}-{number}" for number in range(2, len(self._names) + 2)))
         return next(candidate for candidate in candidates if candidate not in self._names.values())

@@ -10,14 +10,14 @@ from numbers import Real
 from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.engine.options import Options, parse_dtype, parse_size
+from weightsmith.engine.options import SaveOptions, parse_dtype, parse_size
 from weightsmith.engine.report import Report
 from weightsmith.engine.save import save
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.registry import Location, cleaned, open_stored
+from weightsmith.formats.registry import Location, normalise_checkpoint, open_stored
 from weightsmith.operations.arithmetic.calc import calc
 from weightsmith.operations.arithmetic.linear import Term
-from weightsmith.tensors.sums import exactly
+from weightsmith.tensors.sums import to_fraction
 from weightsmith.tensors.tensor import Tensor
 
 
@@ -35,7 +35,7 @@ class Model(Mapping[str, Tensor]):
     @cached_property
     def _terms(self) -> Mapping[Checkpoint, Fraction]:
         if isinstance(self._source, Checkpoint):
-            return {cleaned(replace(self._source, verbatim=False)): Fraction(1)}
+            return {normalise_checkpoint(replace(self._source, verbatim=False)): Fraction(1)}
         return self._source
 
     @property
@@ -79,7 +79,7 @@ class Model(Mapping[str, Tensor]):
         `resume` keeps the files that an unfinished save of the same thing left. `ray` is "local", or the address
         of a Ray cluster to do the work. `progress` is called with the bytes written so far and in all.
         """
-        options = Options(
+        options = SaveOptions(
             None if dtype is None else parse_dtype(dtype),
             parse_size(max_shard_size),
             dry_run,
@@ -127,14 +127,14 @@ class Model(Mapping[str, Tensor]):
             return NotImplemented
         if not math.isfinite(factor):
             raise WeightsmithError(f"A model cannot be multiplied by {factor}.")
-        return Model({model: weight * exactly(factor) for model, weight in self._terms.items()})
+        return Model({model: weight * to_fraction(factor) for model, weight in self._terms.items()})
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float | Fraction) -> "Model":
         if not isinstance(divisor, Real):
             return NotImplemented
-        return self * (1 / exactly(divisor))
+        return self * (1 / to_fraction(divisor))
 
 
 ModelLike = Model | Location
@@ -150,14 +150,14 @@ def open(
     return Model(open_stored(location, config=config, layout=layout, stream=stream))
 
 
-def checkpoint_of(model: ModelLike, *, adapter: bool = False) -> Checkpoint:
-    return model._checkpoint if isinstance(model, Model) else cleaned(open_stored(model, adapter=adapter))
+def to_checkpoint(model: ModelLike, *, adapter: bool = False) -> Checkpoint:
+    return model._checkpoint if isinstance(model, Model) else normalise_checkpoint(open_stored(model, adapter=adapter))
 
 
-def stored_checkpoint_of(model: ModelLike) -> Checkpoint:
+def to_stored_checkpoint(model: ModelLike) -> Checkpoint:
     """With no clean-up and no dequantising, where the model was opened rather than computed."""
     return model._stored or model._checkpoint if isinstance(model, Model) else open_stored(model)
 
 
-def model_of(checkpoint: Checkpoint) -> Model:
+def to_model(checkpoint: Checkpoint) -> Model:
     return Model(checkpoint if checkpoint.verbatim else {checkpoint: Fraction(1)})

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from weightsmith.api.conversion import convert
-from weightsmith.api.model import Model, ModelLike, checkpoint_of, model_of, stored_checkpoint_of
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model, to_stored_checkpoint
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.engine.options import check_threads, parse_dtype
 from weightsmith.errors import WeightsmithError
@@ -20,7 +20,7 @@ from weightsmith.tensors.workers import workers
 
 def inspect(model: ModelLike) -> Inspection:
     """What a model, an adapter, a delta or a training checkpoint is, from its headers. No weights are downloaded."""
-    return survey(stored_checkpoint_of(model) if isinstance(model, Model) else open_stored(model, stream=True))
+    return survey(to_stored_checkpoint(model) if isinstance(model, Model) else open_stored(model, stream=True))
 
 
 def diff(
@@ -38,15 +38,15 @@ def diff(
     if not 0 <= tolerance < math.inf:
         raise WeightsmithError(f"The tolerance must be a number from 0 up, not {tolerance}.")
     check_threads(threads)
-    sides = checkpoint_of(a), checkpoint_of(b)
+    sides = to_checkpoint(a), to_checkpoint(b)
     if sides[0].format != sides[1].format:
-        sides = _in_common_layout(sides[0]), _in_common_layout(sides[1])
+        sides = _to_huggingface(sides[0]), _to_huggingface(sides[1])
     with workers(threads):
         return compare(*sides, tolerance, progress)
 
 
-def _in_common_layout(model: Checkpoint) -> Checkpoint:
-    return model if model.format == "huggingface" else checkpoint_of(convert(model_of(model)))
+def _to_huggingface(model: Checkpoint) -> Checkpoint:
+    return model if model.format == "huggingface" else to_checkpoint(convert(to_model(model)))
 
 
 def verify(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from weightsmith.api.arithmetic import as_list
-from weightsmith.api.model import Model, ModelLike, checkpoint_of, model_of
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.formats.registry import open_side_files
 from weightsmith.operations.vocabulary import resizing
 
@@ -22,7 +22,7 @@ def resize_vocab(
     """
     lender = None
     if tokenizer is not None:
-        lender = checkpoint_of(tokenizer) if isinstance(tokenizer, Model) else open_side_files(tokenizer)
-    return model_of(
-        resizing.resize_vocab(checkpoint_of(model), lender, as_list(add_tokens), pad_to_multiple, pad_token)
+        lender = to_checkpoint(tokenizer) if isinstance(tokenizer, Model) else open_side_files(tokenizer)
+    return to_model(
+        resizing.resize_vocab(to_checkpoint(model), lender, as_list(add_tokens), pad_to_multiple, pad_token)
     )

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from weightsmith.cli.legacy import translated
+from weightsmith.cli.legacy import translate_old_flags
 from weightsmith.cli.terminal import say
 from weightsmith.errors import WeightsmithError
 from weightsmith.version import __version__
@@ -66,7 +66,9 @@ def build_app() -> typer.Typer:
 def run(arguments: Sequence[str]) -> int:
     """Returns the exit status."""
     try:
-        typer.main.get_command(build_app()).main(translated(arguments), "weightsmith", windows_expand_args=False)
+        typer.main.get_command(build_app()).main(
+            translate_old_flags(arguments), "weightsmith", windows_expand_args=False
+        )
     except SystemExit as done:
         return int(done.code or 0)
     except KeyboardInterrupt:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 
-class Old(NamedTuple):
+class OldFlag(NamedTuple):
     """What an old flag becomes: another flag, the positional argument at `place`, or nothing."""
 
     flag: str | None = None
@@ -15,63 +15,63 @@ class Old(NamedTuple):
     rewrite: Callable[[str], str] = str
 
 
-_IGNORED_SWITCH, _IGNORED_OPTION = Old(takes_value=False), Old()
+_IGNORED_SWITCH, _IGNORED_OPTION = OldFlag(takes_value=False), OldFlag()
 _MERGEKIT_SWITCHES = (
     "allow-crimes async-write clone-tensors gpu-rich lazy lazy-unpickle low-cpu-memory multi-gpu read-to-gpu "
     "safe-serialization trust-remote-code"
 )
 _MERGEKIT_OPTIONS = "intermediate-dir lora-merge-cache lora-merge-dtype transformers-cache write-threads"
 _MERGEKIT = {
-    **dict.fromkeys(("-j", "--num-threads"), Old("--threads")),
-    "--cuda": Old(takes_value=False, implies=("--device", "gpu")),
+    **dict.fromkeys(("-j", "--num-threads"), OldFlag("--threads")),
+    "--cuda": OldFlag(takes_value=False, implies=("--device", "gpu")),
     **dict.fromkeys(("--no-cuda", "--no-quiet", "-v", "-vv", "--verbose"), _IGNORED_SWITCH),
     **{f"--{no}{name}": _IGNORED_SWITCH for name in _MERGEKIT_SWITCHES.split() for no in ("", "no-")},
     **{f"--{name}": _IGNORED_OPTION for name in _MERGEKIT_OPTIONS.split()},
 }
 
-_FLAGS: Mapping[tuple[str, ...], Mapping[str, Old]] = {
+_FLAGS: Mapping[tuple[str, ...], Mapping[str, OldFlag]] = {
     ("merge-adapter",): {
-        "--base_model_path": Old("--base"),
-        "--peft_model_path": Old(place=0),
-        "--model_name_or_path": Old("--base"),
-        "--vera_path": Old(place=0),
-        "--merge_vera_model_path": Old("--output"),
+        "--base_model_path": OldFlag("--base"),
+        "--peft_model_path": OldFlag(place=0),
+        "--model_name_or_path": OldFlag("--base"),
+        "--vera_path": OldFlag(place=0),
+        "--merge_vera_model_path": OldFlag("--output"),
         "--low_gpu_mem": _IGNORED_OPTION,
     },
     ("delta", "apply"): {
-        **dict.fromkeys(("--base-model-path", "--base"), Old(place=0)),
-        **dict.fromkeys(("--delta-path", "--delta"), Old(place=1)),
-        **dict.fromkeys(("--target-model-path", "--target"), Old("--output")),
+        **dict.fromkeys(("--base-model-path", "--base"), OldFlag(place=0)),
+        **dict.fromkeys(("--delta-path", "--delta"), OldFlag(place=1)),
+        **dict.fromkeys(("--target-model-path", "--target"), OldFlag("--output")),
         "--low-cpu-mem": _IGNORED_SWITCH,
     },
     ("delta", "make"): {
-        **dict.fromkeys(("--base-model-path", "--base"), Old(place=0)),
-        **dict.fromkeys(("--target-model-path", "--target"), Old(place=1)),
-        **dict.fromkeys(("--delta-path", "--delta"), Old("--output", implies=("--format", "additive"))),
+        **dict.fromkeys(("--base-model-path", "--base"), OldFlag(place=0)),
+        **dict.fromkeys(("--target-model-path", "--target"), OldFlag(place=1)),
+        **dict.fromkeys(("--delta-path", "--delta"), OldFlag("--output", implies=("--format", "additive"))),
     },
     ("convert",): {
-        "--model_name_or_path": Old(place=0, implies=("--to", "deepspeed")),
-        "--output_dir": Old("--output", implies=("--to", "deepspeed")),
-        "--mp_world_size": Old("--pp", implies=("--to", "deepspeed")),
+        "--model_name_or_path": OldFlag(place=0, implies=("--to", "deepspeed")),
+        "--output_dir": OldFlag("--output", implies=("--to", "deepspeed")),
+        "--mp_world_size": OldFlag("--pp", implies=("--to", "deepspeed")),
     },
     ("extract-adapter",): {
-        "--model": Old(place=0),
-        "--base-model": Old("--base"),
-        "--out-path": Old("--output"),
-        "--max-rank": Old("--rank"),
+        "--model": OldFlag(place=0),
+        "--base-model": OldFlag("--base"),
+        "--out-path": OldFlag("--output"),
+        "--max-rank": OldFlag("--rank"),
         **_MERGEKIT,
     },
     ("merge",): {
         # To mergekit, the B of 5B is a billion.
-        "--out-shard-size": Old("--max-shard-size", rewrite=lambda size: re.sub(r"(?i)(?<=\d)b$", "GB", size)),
-        "--out-path": Old("--output"),
-        "--random-seed": Old("--seed"),
+        "--out-shard-size": OldFlag("--max-shard-size", rewrite=lambda size: re.sub(r"(?i)(?<=\d)b$", "GB", size)),
+        "--out-path": OldFlag("--output"),
+        "--random-seed": OldFlag("--seed"),
         **_MERGEKIT,
     },
 }
 
 
-def translated(arguments: Sequence[str]) -> list[str]:
+def translate_old_flags(arguments: Sequence[str]) -> list[str]:
     command = next((words for words in _FLAGS if tuple(arguments[: len(words)]) == words), None)
     if command is None:
         return list(arguments)

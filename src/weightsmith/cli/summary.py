@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from weightsmith.cli.terminal import say, show
-from weightsmith.errors import byte_size, counted, listing, printable
+from weightsmith.errors import abridge, escape, format_size, pluralise
 
 if TYPE_CHECKING:
     from weightsmith.engine.report import Report
@@ -13,22 +13,22 @@ if TYPE_CHECKING:
 def show_summary(report: "Report") -> None:
     verb, took = ("Would write", "") if report.dry_run else ("Wrote", f", in {report.seconds:.1f} s")
     kind = "" if report.kind == "weights" else f" ({report.kind})"
-    size = f"{byte_size(report.size)} in {counted(len(report.files), 'file')}"
+    size = f"{format_size(report.size)} in {pluralise(len(report.files), 'file')}"
     if report.dry_run and report.kind == "exact delta":
         size = f"at most {size}"
-    show(f"{verb} {report.output}{kind}: {size}, {listing(report.dtypes)}{took}")
-    tensors = counted(report.computed + report.copied, "tensor")
+    show(f"{verb} {report.output}{kind}: {size}, {abridge(report.dtypes)}{took}")
+    tensors = pluralise(report.computed + report.copied, "tensor")
     retained = "" if report.retained is None else f"; {report.retained:.1%} of the update survived rounding"
     show(f"  {tensors}: {report.computed:,} computed, {report.copied:,} copied{retained}")
     for note in report.notes:
         if not note.warning:
-            show(f"  {note_line(note)}")
+            show(f"  {format_note(note)}")
 
 
 def say_warnings(report: "Report") -> None:
     for note in report.warnings:
-        say(f"warning: {note_line(note)}")
+        say(f"warning: {format_note(note)}")
 
 
-def note_line(note: "Note") -> str:
-    return printable(f"{note.text}: {listing(note.names)}" if note.names else note.text)
+def format_note(note: "Note") -> str:
+    return escape(f"{note.text}: {abridge(note.names)}" if note.names else note.text)

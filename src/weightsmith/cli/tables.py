@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 
 from weightsmith.cli.terminal import show
-from weightsmith.errors import printable
+from weightsmith.errors import escape
 
 WIDEST_PADDING = 80  # one very long name must not push every other row off the screen
 
 
 def show_table(rows: Iterable[Sequence[str]], *, numbers_from: int | None = None) -> None:
     """Followed by an empty line. The columns from `numbers_from` on are aligned to the right."""
-    cells = [list(map(printable, row)) for row in rows]
+    cells = [list(map(escape, row)) for row in rows]
     widths = [min(max(map(len, column)), WIDEST_PADDING) for column in zip(*cells, strict=True)]
     left = len(widths) if numbers_from is None else numbers_from
     for row in cells:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from weightsmith.errors import printable
+from weightsmith.errors import escape
 
 
 def show(text: str) -> None:
@@ -22,12 +22,12 @@ def show_json(value: object) -> None:
 
 
 def _print(text: str, stream: TextIO) -> None:
-    safe = "\n".join(map(printable, text.split("\n")))
+    safe = "\n".join(map(escape, text.split("\n")))
     print(safe.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
 
 
 @contextmanager
-def progress_bar(verb: str, quiet: bool) -> Iterator[Callable[[int, int], None] | None]:
+def show_progress(verb: str, quiet: bool) -> Iterator[Callable[[int, int], None] | None]:
     """A callback for bytes done and in all, or None where no one would see the bar."""
     if quiet or not sys.stderr.isatty():
         yield None

@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import Any
 
 from weightsmith.engine import guards
-from weightsmith.engine.destination import lateness
+from weightsmith.engine.destination import rank_for_publishing
 from weightsmith.engine.guards import WORKSPACE
 from weightsmith.engine.plan import Plan
 from weightsmith.errors import WeightsmithError
@@ -45,15 +45,15 @@ class Bucket:
 
     def contents(self) -> dict[str, str]:
         """ETags by name."""
-        found = {self.name: s3.details(self.url)} if self.is_single_file else s3.objects(self.url)
+        found = {self.name: s3.head_object(self.url)} if self.is_single_file else s3.list_objects(self.url)
         return {name: it["ETag"] for name, it in found.items() if it and name.split("/")[0] not in guards.NOT_CONTENT}
 
     def check_replaceable(self, planned: Collection[str]) -> None:
         names = self.contents()
-        if s3.objects(self.url) if self.is_single_file else s3.details(self.url):
-            raise guards.of_another_kind(self.url, self.is_single_file)
+        if s3.list_objects(self.url) if self.is_single_file else s3.head_object(self.url):
+            raise guards.make_kind_error(self.url, self.is_single_file)
         if names and not self.overwrite:
-            raise guards.occupied(self.url, self.is_single_file)
+            raise guards.make_occupied_error(self.url, self.is_single_file)
         if names and not self.is_single_file:
             record = parse_json(_read(f"{self.url}/{RECORD}") or "{}", f"{self.url}/{RECORD}")
             guards.check_only_a_model(self.url, names, planned, record)
@@ -77,25 +77,25 @@ class BucketStage:
         return s3.Upload(f"{self.new}/{file.name}", file.size, {MARK: self.key}, on_written)
 
     def size_of(self, name: str) -> int | None:
-        return (s3.details(f"{self.new}/{name}") or {}).get("ContentLength")
+        return (s3.head_object(f"{self.new}/{name}") or {}).get("ContentLength")
 
     def read_entry(self, name: str) -> bytes | None:
         return _read(f"{self.workspace}/{name}")
 
     def write_entry(self, name: str, data: bytes) -> None:
-        with s3.connected(self.bucket.url) as store:
+        with s3.connect(self.bucket.url) as store:
             store.pipe_file(f"{self.workspace}/{name}", data)
 
     def clear(self) -> None:
         if self.read_entry(MANIFEST):  # the staged files may be the only whole model there is
             return
         s3.abort_uploads(self.workspace)
-        with s3.connected(self.bucket.url) as store:
-            names = s3.objects(self.workspace)
-            _in_waves(lambda name: store.rm_file(f"{self.workspace}/{name}"), names, lambda name: "/" in name)
+        with s3.connect(self.bucket.url) as store:
+            names = s3.list_objects(self.workspace)
+            _run_in_waves(lambda name: store.rm_file(f"{self.workspace}/{name}"), names, lambda name: "/" in name)
 
     def publish(self) -> None:
-        manifest = {"key": self.key, "new": list(s3.objects(self.new)), "old": self.bucket.contents()}
+        manifest = {"key": self.key, "new": list(s3.list_objects(self.new)), "old": self.bucket.contents()}
         self.write_entry(MANIFEST, json.dumps(manifest).encode())
         if not self.recover():
             raise WeightsmithError(f"Something else is writing to {self.bucket.url}, so this run published nothing.")
@@ -106,31 +106,35 @@ class BucketStage:
         manifest = json.loads(text)
         if can_go_on := self._can_carry_out(**manifest):
             self._carry_out(**manifest)
-        with s3.connected(self.bucket.url) as store:
+        with s3.connect(self.bucket.url) as store:
             store.rm_file(f"{self.workspace}/{MANIFEST}")
         return can_go_on
 
     def _can_carry_out(self, key: str, new: list[str], old: dict[str, str]) -> bool:
         others = (name for name, etag in self.bucket.contents().items() if old.get(name) != etag)
-        marks = ((s3.details(f"{self.bucket.folder}/{name}") or {}).get("Metadata", {}) for name in others)
-        is_whole = bool(new) and s3.objects(f"{self.workspace}/{key}").keys() == set(new)
+        marks = ((s3.head_object(f"{self.bucket.folder}/{name}") or {}).get("Metadata", {}) for name in others)
+        is_whole = bool(new) and s3.list_objects(f"{self.workspace}/{key}").keys() == set(new)
         return is_whole and all(key in mark.values() for mark in marks)
 
     def _carry_out(self, key: str, new: list[str], old: dict[str, str]) -> None:
         staged, folder = f"{self.workspace}/{key}", self.bucket.folder
-        with s3.connected(self.bucket.url) as store:
+        with s3.connect(self.bucket.url) as store:
             if not self.bucket.is_single_file:
-                _in_waves(lambda name: store.rm_file(f"{folder}/{name}"), old, lateness, reverse=True)
-            _in_waves(lambda n: store.cp_file(f"{staged}/{n}", f"{folder}/{n}", Metadata={MARK: key}), new, lateness)
+                _run_in_waves(lambda name: store.rm_file(f"{folder}/{name}"), old, rank_for_publishing, reverse=True)
+            _run_in_waves(
+                lambda n: store.cp_file(f"{staged}/{n}", f"{folder}/{n}", Metadata={MARK: key}),
+                new,
+                rank_for_publishing,
+            )
 
 
 def _read(url: str) -> bytes | None:
-    with s3.connected(url) as store, suppress(FileNotFoundError):
+    with s3.connect(url) as store, suppress(FileNotFoundError):
         return bytes(store.cat_file(url))
     return None
 
 
-def _in_waves(
+def _run_in_waves(
     action: Callable[[str], object], names: Iterable[str], wave: Callable[[str], Any], reverse: bool = False
 ) -> None:
     """Side by side within a wave, and one wave after another."""

@@ -17,9 +17,9 @@ from weightsmith.engine.destination import Stage
 from weightsmith.engine.plan import Plan
 from weightsmith.engine.tasks import Count, Receipt, write_file
 from weightsmith.errors import WeightsmithError
-from weightsmith.extras import extra
+from weightsmith.extras import import_extra
 from weightsmith.formats.output import CopiedFile, OutputFile
-from weightsmith.kernels.backend import computing_on, resolved
+from weightsmith.kernels.backend import computing_on, resolve_device
 from weightsmith.storage.local import LocalFile
 from weightsmith.storage.source import Source
 from weightsmith.tensors.workers import MOST_THREADS_BY_DEFAULT, workers
@@ -35,11 +35,11 @@ def write_on_cluster(
     files: Sequence[OutputFile], plan: Plan, stage: Stage, count: Count
 ) -> Generator[Receipt, None, None]:
     options = plan.options
-    with _connected(options.ray or "") as ray:
+    with _use_cluster(options.ray or "") as ray:
         cores = [int(cpus) for node in ray.nodes() if node["Alive"] and (cpus := node["Resources"].get("CPU", 0)) >= 1]
         threads = min(options.threads or min([MOST_THREADS_BY_DEFAULT, *cores]), max(cores, default=1))
-        device = resolved(options.device, lambda: int(ray.cluster_resources().get("GPU", 0)))
-        task = ray.remote(num_cpus=threads, num_gpus=int(device.startswith("cuda")), max_retries=RETRIES)(_task)
+        device = resolve_device(options.device, lambda: int(ray.cluster_resources().get("GPU", 0)))
+        task = ray.remote(num_cpus=threads, num_gpus=int(device.startswith("cuda")), max_retries=RETRIES)(_run_task)
         inputs = ray.put([source for source in plan.sources if isinstance(source, LocalFile)])
         heavy = (file for file in files if not isinstance(file, CopiedFile))
         pending = [task.remote(__version__, file, stage, inputs, threads, device) for file in heavy]
@@ -59,7 +59,7 @@ def write_on_cluster(
                 ray.cancel(reference, force=True)
 
 
-def _task(version: str, file: OutputFile, stage: Stage, inputs: list[Source], threads: int, device: str) -> Receipt:
+def _run_task(version: str, file: OutputFile, stage: Stage, inputs: list[Source], threads: int, device: str) -> Receipt:
     if version != __version__:
         raise WeightsmithError(f"A Ray worker has weightsmith {__version__}, not {version}. Install the same one.")
     for source in inputs:  # another file under the same path would give a wrong model
@@ -70,13 +70,13 @@ def _task(version: str, file: OutputFile, stage: Stage, inputs: list[Source], th
                 f"A Ray worker does not see the same {source.label} as this machine. "
                 "Inputs must be on shared storage under one path, in S3, or on the Hub."
             ) from None
-    with workers(threads), computing_on(resolved(device)):
+    with workers(threads), computing_on(resolve_device(device)):
         return write_file(file, stage, lambda _: None)
 
 
 @contextmanager
-def _connected(address: str) -> Iterator[Any]:
-    ray = extra("ray", "ray", "--ray")
+def _use_cluster(address: str) -> Iterator[Any]:
+    ray = import_extra("ray", "ray", "--ray")
     if ray.is_initialized():
         if address != "auto":
             raise WeightsmithError('This program is already connected to Ray. To use that cluster, give ray="auto".')
@@ -97,7 +97,7 @@ def _connect(ray: Any, address: str, spare_home: Path) -> None:
         if address == "local":
             homes = dict.fromkeys(_HOMES, str(Path.home()))  # tasks look there for their keys and tokens
             environment = {"worker_process_setup_hook": lambda: os.environ.update(homes)}
-            with kept_to_this_machine(spare_home):
+            with keep_to_this_machine(spare_home):
                 ray.init("local", include_dashboard=False, runtime_env=environment, **quiet)
         else:
             ray.init(address, **quiet)
@@ -109,7 +109,7 @@ def _connect(ray: Any, address: str, spare_home: Path) -> None:
 
 
 @contextmanager
-def kept_to_this_machine(home: Path) -> Iterator[None]:
+def keep_to_this_machine(home: Path) -> Iterator[None]:
     """A Ray node that starts within this block listens on loopback only, and contacts nothing outside.
 
     Even with usage statistics off, Ray asks the clouds' metadata addresses which cloud it is on, unless a file in

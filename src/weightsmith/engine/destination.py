@@ -13,7 +13,7 @@ from weightsmith.storage.sink import Sink
 _ENTRY_POINTS = (".index.json", "latest", "config.json")
 
 
-def lateness(name: str) -> tuple[bool, bool]:
+def rank_for_publishing(name: str) -> tuple[bool, bool]:
     """The order in which to publish files one by one."""
     return name == "config.json", name.endswith(_ENTRY_POINTS)
 

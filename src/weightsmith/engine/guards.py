@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from weightsmith.errors import WeightsmithError, byte_size, listing
+from weightsmith.errors import WeightsmithError, abridge, format_size
 from weightsmith.formats.record import RECORD
 from weightsmith.history import Origin
-from weightsmith.storage.local import LocalFile, local_file
+from weightsmith.storage.local import LocalFile, open_local_file
 
 WORKSPACE = ".weightsmith"
 NOT_CONTENT = (WORKSPACE, "lost+found", ".DS_Store", "Thumbs.db")
@@ -23,35 +23,35 @@ _USUAL_SIDE_FILE = re.compile(
 )
 
 
-def local_files(inputs: Iterable[Origin]) -> list[LocalFile]:
+def list_local_files(inputs: Iterable[Origin]) -> list[LocalFile]:
     sources = (source for origin in inputs for source in (*origin.weights, *origin.side_files))
     return [source for source in sources if isinstance(source, LocalFile)]
 
 
 def check_apart(output: Path, inputs: Collection[Origin]) -> None:
     """Compares file identities, which sees through links and case-blind file systems."""
-    own, above = _identity(output), {_identity(parent) for parent in output.parents} - {None}
+    own, above = _identify(output), {_identify(parent) for parent in output.parents} - {None}
     folders = (origin.path for origin in inputs if origin.path)
-    for path in dict.fromkeys((*folders, *(Path(file.path) for file in local_files(inputs)))):
-        if own and _identity(path) == own:
+    for path in dict.fromkeys((*folders, *(Path(file.path) for file in list_local_files(inputs)))):
+        if own and _identify(path) == own:
             relation = "is"
-        elif own and own in map(_identity, path.parents):
+        elif own and own in map(_identify, path.parents):
             relation = "contains"
-        elif _identity(path) in above:
+        elif _identify(path) in above:
             relation = "lies inside"
         else:
             continue
         raise WeightsmithError(f"The output {output} {relation} the input {path}. Choose a separate path.")
 
 
-def _identity(path: Path) -> tuple[int, int] | str | None:
+def _identify(path: Path) -> tuple[int, int] | str | None:
     if not os.path.exists(path):
         return None
     status = path.stat()
     return (status.st_dev, status.st_ino) if status.st_ino else str(path)  # some network drives have no inodes
 
 
-def contents(folder: Path) -> list[Path]:
+def list_contents(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if entry.name not in NOT_CONTENT)
 
 
@@ -59,10 +59,10 @@ def check_replaceable(output: Path, planned: Collection[str], is_single_file: bo
     if not output.exists():
         return
     if output.is_dir() == is_single_file:
-        raise of_another_kind(output, is_single_file)
-    entries = [output] if is_single_file else contents(output)
+        raise make_kind_error(output, is_single_file)
+    entries = [output] if is_single_file else list_contents(output)
     if entries and not overwrite:
-        raise occupied(output, is_single_file)
+        raise make_occupied_error(output, is_single_file)
     if is_single_file or not entries:
         return
     names = [
@@ -71,15 +71,15 @@ def check_replaceable(output: Path, planned: Collection[str], is_single_file: bo
         for path in (list(entry.rglob("*")) if entry.is_dir() else []) or [entry]
         if path == entry or not (path.is_dir() or path.name in NOT_CONTENT)
     ]
-    check_only_a_model(output, names, planned, local_file(output / RECORD).json() if RECORD in names else {})
+    check_only_a_model(output, names, planned, open_local_file(output / RECORD).json() if RECORD in names else {})
 
 
-def of_another_kind(output: Path | str, is_single_file: bool) -> WeightsmithError:
+def make_kind_error(output: Path | str, is_single_file: bool) -> WeightsmithError:
     found, wanted = ("folder", "file") if is_single_file else ("file", "folder")
     return WeightsmithError(f"{output} is a {found}, and the result is a {wanted}. Choose another output path.")
 
 
-def occupied(output: Path | str, is_single_file: bool) -> WeightsmithError:
+def make_occupied_error(output: Path | str, is_single_file: bool) -> WeightsmithError:
     state = "exists" if is_single_file else "is not empty"
     return WeightsmithError(f"{output} {state}. Choose another output path, or give --overwrite.")
 
@@ -95,7 +95,7 @@ def check_only_a_model(
     if tops := sorted({name.partition("/")[0] for name in foreign}):
         raise WeightsmithError(
             f"{output} holds things that weightsmith would not write, so --overwrite will not replace it: "
-            f"{listing(tops)}. Move them away, or choose another output path."
+            f"{abridge(tops)}. Move them away, or choose another output path."
         )
 
 
@@ -103,5 +103,5 @@ def check_space(output: Path, needed: int) -> None:
     free = shutil.disk_usage(next(path for path in (output, *output.parents) if path.is_dir())).free
     if needed > free:
         raise WeightsmithError(
-            f"The result needs {byte_size(needed)}, and the disk of {output} has {byte_size(free)} free."
+            f"The result needs {format_size(needed)}, and the disk of {output} has {format_size(free)} free."
         )

@@ -11,7 +11,7 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?")
 
 
 @dataclass(frozen=True)
-class Options:
+class SaveOptions:
     dtype: DType | None
     max_shard_size: int
     dry_run: bool

@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.engine.options import Options
+from weightsmith.engine.options import SaveOptions
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats import huggingface
 from weightsmith.formats.output import OutputFile
-from weightsmith.formats.registry import format_named
-from weightsmith.history import origins
+from weightsmith.formats.registry import import_format
+from weightsmith.history import list_origins
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from weightsmith.naming.buffers import is_stale_buffer
 from weightsmith.sidefiles import CONFIG
@@ -25,7 +25,7 @@ class Plan:
     checkpoint: Checkpoint
     files: list[OutputFile]
     is_single_file: bool
-    options: Options
+    options: SaveOptions
 
     @property
     def size(self) -> int:
@@ -34,7 +34,7 @@ class Plan:
     @property
     def sources(self) -> list[Source]:
         """Every file of every input."""
-        inputs = origins(self.checkpoint.history)
+        inputs = list_origins(self.checkpoint.history)
         return [source for origin in inputs for source in (*origin.weights, *origin.side_files)]
 
     def with_findings(self) -> "Plan":
@@ -43,9 +43,9 @@ class Plan:
         return replace(self, checkpoint=replace(self.checkpoint, notes=(*self.checkpoint.notes, *found), findings=()))
 
 
-def make_plan(checkpoint: Checkpoint, output_name: str, options: Options) -> Plan:
+def make_plan(checkpoint: Checkpoint, output_name: str, options: SaveOptions) -> Plan:
     if options.dtype is not None:
-        checkpoint = _in_dtype(checkpoint, options.dtype)
+        checkpoint = _cast_weights(checkpoint, options.dtype)
     if options.dtype is not None or not checkpoint.verbatim:
         checkpoint = _with_dtype_in_config(checkpoint)
     if not output_name.endswith(SINGLE_FILE_SUFFIX):
@@ -54,21 +54,21 @@ def make_plan(checkpoint: Checkpoint, output_name: str, options: Options) -> Pla
                 f"the inputs gave no {CONFIG}, which transformers needs; give their folders, not single files, "
                 "or add one with `weightsmith convert --config MODEL`"
             )
-            checkpoint = checkpoint.noting(text, warning=True)
+            checkpoint = checkpoint.with_note(text, warning=True)
         if output_name.lower().endswith(_OTHER_FILE_SUFFIXES):
             text = f"the output is a folder, whatever its name suggests; only {SINGLE_FILE_SUFFIX} gives one file"
-            checkpoint = checkpoint.noting(text, warning=True)
-        files = format_named(checkpoint.format).lay_out(checkpoint, options.max_shard_size)
+            checkpoint = checkpoint.with_note(text, warning=True)
+        files = import_format(checkpoint.format).lay_out(checkpoint, options.max_shard_size)
         return Plan(checkpoint, files, False, options)
     if checkpoint.format != "huggingface":
         raise WeightsmithError(f"This result is a {checkpoint.format} folder, so the output cannot be one file.")
     if checkpoint.kind is Kind.ADAPTER:
         raise WeightsmithError("An adapter is of no use without its config, so the output cannot be one file.")
-    checkpoint = checkpoint.noting("not written, since the output is one file", checkpoint.files)
+    checkpoint = checkpoint.with_note("not written, since the output is one file", checkpoint.files)
     return Plan(checkpoint, [huggingface.lay_out_alone(checkpoint, output_name)], True, options)
 
 
-def _in_dtype(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
+def _cast_weights(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
     tensors = {
         name: cast(tensor, dtype) if tensor.is_float and not is_stale_buffer(name, tensor) else tensor
         for name, tensor in checkpoint.tensors.items()
@@ -76,7 +76,7 @@ def _in_dtype(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
     return replace(checkpoint, tensors=tensors)
 
 
-def elements_by_dtype(checkpoint: Checkpoint) -> Counter[DType]:
+def count_elements(checkpoint: Checkpoint) -> Counter[DType]:
     counts: Counter[DType] = Counter()
     for name, tensor in checkpoint.tensors.items():
         if not is_stale_buffer(name, tensor):
@@ -86,7 +86,7 @@ def elements_by_dtype(checkpoint: Checkpoint) -> Counter[DType]:
 
 def _with_dtype_in_config(checkpoint: Checkpoint) -> Checkpoint:
     """transformers loads in the config's dtype, so a stale one would round the weights again."""
-    commonest = (dtype for dtype, _ in elements_by_dtype(checkpoint).most_common())
+    commonest = (dtype for dtype, _ in count_elements(checkpoint).most_common())
     if (dtype := next((d for d in commonest if d in (BFLOAT16, FLOAT16, FLOAT32)), None)) is None:
         return checkpoint
     config = checkpoint.files.config
@@ -96,4 +96,4 @@ def _with_dtype_in_config(checkpoint: Checkpoint) -> Checkpoint:
         CONFIG, lambda key, value: dtype.name if key in ("dtype", "torch_dtype") and isinstance(value, str) else value
     )
     result = replace(checkpoint, files=files)
-    return result.noting(f"{CONFIG} now states {dtype.name}, as the weights are, instead of {stated}")
+    return result.with_note(f"{CONFIG} now states {dtype.name}, as the weights are, instead of {stated}")

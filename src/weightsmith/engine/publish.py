@@ -14,8 +14,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from weightsmith.engine import guards
-from weightsmith.engine.destination import lateness
-from weightsmith.engine.guards import WORKSPACE, contents
+from weightsmith.engine.destination import rank_for_publishing
+from weightsmith.engine.guards import WORKSPACE, list_contents
 from weightsmith.engine.plan import Plan
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.output import OutputFile
@@ -42,7 +42,7 @@ class Disk:
         """Holds the output's lock."""
         output = self.output
         created = [parent for parent in output.parents if not parent.exists()]
-        workspace = _workspace(output)
+        workspace = _choose_workspace(output)
         workspace.mkdir(parents=True, exist_ok=True)
         lock = FileLock(workspace / "lock", timeout=0)
         try:
@@ -133,7 +133,7 @@ class DiskStage:
 
     def _swap(self) -> None:
         if self.is_single_file:
-            for file in contents(self.ready):
+            for file in list_contents(self.ready):
                 file.replace(self.output)
             self.ready.rename(self.moving)
         elif self.file_by_file:
@@ -166,7 +166,9 @@ class DiskStage:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _move(self, source: Path, target: Path, entry_points_first: bool) -> None:
-        paths = sorted(contents(source), key=lambda path: lateness(path.name), reverse=entry_points_first)
+        paths = sorted(
+            list_contents(source), key=lambda path: rank_for_publishing(path.name), reverse=entry_points_first
+        )
         if any(os.path.lexists(target / path.name) for path in paths):
             raise self._in_the_way()
         target.mkdir(exist_ok=True)
@@ -180,7 +182,7 @@ class DiskStage:
         )
 
 
-def _workspace(output: Path) -> Path:
+def _choose_workspace(output: Path) -> Path:
     """Beside the output, unless nothing can be renamed from there, as at a mount point or in a read-only parent."""
     beside = output.parent / f".{output.name}{WORKSPACE}"
     if not output.is_dir():

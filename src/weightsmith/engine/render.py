@@ -7,14 +7,14 @@ from pathlib import Path
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.backend import smallest_tile
-from weightsmith.kernels.dtypes import FLOAT16, raw_bytes
+from weightsmith.kernels.dtypes import FLOAT16, as_bytes
 from weightsmith.tensors import boxes
 from weightsmith.tensors.boxes import Box
-from weightsmith.tensors.prefetching import prefetching
-from weightsmith.tensors.statistics import same_values, statistics_of
+from weightsmith.tensors.prefetching import prefetch
+from weightsmith.tensors.statistics import are_equal, list_statistics
 from weightsmith.tensors.sums import Rounding, measuring
 from weightsmith.tensors.tensor import NotFiniteError, Tensor
-from weightsmith.tensors.workers import in_order
+from weightsmith.tensors.workers import map_in_order
 
 
 class Renderer:
@@ -30,14 +30,14 @@ class Renderer:
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, memoryview]]:
         downloads = self._unfinished.enter_context(ExitStack())
-        prefetcher = downloads.enter_context(prefetching(([tensor] for tensor in tensors.values()), self._scratch))
+        prefetcher = downloads.enter_context(prefetch(([tensor] for tensor in tensors.values()), self._scratch))
         steps = {name: step for step, name in enumerate(tensors)}
-        needs = {name: statistics_of(tensor) for name, tensor in tensors.items()}
+        needs = {name: list_statistics(tensor) for name, tensor in tensors.items()}
         last_user = {statistic: name for name, statistics in needs.items() for statistic in statistics}
 
         def tiles() -> Iterator[tuple[str, Tensor, Box]]:
             for name, tensor in tensors.items():
-                with _naming(name):
+                with _name_failures(name):
                     for statistic in needs[name]:
                         _ = statistic.value  # on this thread, from which its own tiles can spread
                 elements = max(tensor.tile, smallest_tile()) if tensor.computed else tensor.tile
@@ -49,7 +49,7 @@ class Renderer:
                     statistic.release()
 
         previous = ""
-        for name, data, rounding in in_order(_render_tile, tiles()):
+        for name, data, rounding in map_in_order(_render_tile, tiles()):
             if name != previous:
                 release(previous)
                 prefetcher.finished(steps[name] - 1)
@@ -63,12 +63,12 @@ class Renderer:
 def _render_tile(tile: tuple[str, Tensor, Box]) -> tuple[str, memoryview, Rounding]:
     name, tensor, box = tile
     rounding = Rounding()
-    with _naming(name), measuring(rounding):
-        return name, raw_bytes(tensor.read(box)), rounding
+    with _name_failures(name), measuring(rounding):
+        return name, as_bytes(tensor.read(box)), rounding
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _name_failures(name: str) -> Iterator[None]:
     try:
         yield
     except NotFiniteError as error:
@@ -81,8 +81,8 @@ def check_something_changes(checkpoint: Checkpoint) -> None:
     if not checkpoint.baseline or checkpoint.tensors.keys() - checkpoint.baseline.tensors.keys():
         return
     for name, tensor in sorted(checkpoint.tensors.items(), key=lambda item: item[1].size):
-        with _naming(name):
-            if not same_values(tensor, checkpoint.baseline.tensors[name]):
+        with _name_failures(name):
+            if not are_equal(tensor, checkpoint.baseline.tensors[name]):
                 return
     raise WeightsmithError(
         f"Nothing would change: every weight comes out as it is in {checkpoint.baseline.label}. Either the update "

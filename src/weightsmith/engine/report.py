@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from weightsmith.engine.plan import Plan, elements_by_dtype
+from weightsmith.engine.plan import Plan, count_elements
 from weightsmith.history import Note
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT32
 
@@ -37,15 +37,15 @@ class Report:
 
 
 def make_report(plan: Plan, output: str, sizes: Mapping[str, int], retained: float | None, seconds: float) -> Report:
-    checkpoint, counts = plan.checkpoint, elements_by_dtype(plan.checkpoint)
+    checkpoint, counts = plan.checkpoint, count_elements(plan.checkpoint)
     dtypes = {dtype.name: count for dtype, count in counts.most_common()}
     commonest = next(iter(dtypes), None)
     if commonest == FLOAT32.name and plan.options.dtype is None:
-        checkpoint = checkpoint.noting("the weights are float32; --dtype bfloat16 would halve their size")
+        checkpoint = checkpoint.with_note("the weights are float32; --dtype bfloat16 would halve their size")
     if retained is not None and retained < LOW_RETENTION:
         finer = "float16 or float32" if commonest == BFLOAT16.name else "float32"
         text = f"only {retained:.0%} of the update survived rounding to {commonest}; --dtype {finer} keeps more"
-        checkpoint = checkpoint.noting(text, warning=True)
+        checkpoint = checkpoint.with_note(text, warning=True)
     computed = sum(tensor.computed for tensor in checkpoint.tensors.values())
     return Report(
         output=output,

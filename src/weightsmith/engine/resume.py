@@ -9,8 +9,8 @@ from weightsmith.engine.destination import Stage
 from weightsmith.engine.digest import digest
 from weightsmith.engine.plan import Plan
 from weightsmith.engine.tasks import Receipt
-from weightsmith.errors import WeightsmithError, counted, listing
-from weightsmith.history import origins
+from weightsmith.errors import WeightsmithError, abridge, pluralise
+from weightsmith.history import list_origins
 from weightsmith.notices import notify
 from weightsmith.storage.source import InputChangedError
 from weightsmith.version import __version__
@@ -18,9 +18,9 @@ from weightsmith.version import __version__
 INTENT = "intent.json"
 
 
-def intent_of(plan: Plan) -> dict[str, Any]:
+def describe_job(plan: Plan) -> dict[str, Any]:
     """All that decides the bytes. The files' digest would be enough; the rest is there to tell what changed."""
-    options, inputs = plan.options, origins(plan.checkpoint.history)
+    options, inputs = plan.options, list_origins(plan.checkpoint.history)
     return {
         "weightsmith's version": __version__,
         "--dtype": str(options.dtype),
@@ -53,10 +53,10 @@ class Journal:
         """Tell the user what was left over, and return the files that need not be written again."""
         stage, options = self._stage, self._options
         finished = {name: r for name, r in self.receipts(self._names).items() if stage.size_of(name) == r.size}
-        share = f"{len(finished):,} of {counted(len(self._names), 'file')}"
+        share = f"{len(finished):,} of {pluralise(len(self._names), 'file')}"
         if self._earlier and self._earlier != self._intent:
             changed = [key for key, value in self._intent.items() if self._earlier.get(key) != value]
-            notify(f"starting afresh, because this differs from the unfinished run: {listing(changed[:-1] or changed)}")
+            notify(f"starting afresh, because this differs from the unfinished run: {abridge(changed[:-1] or changed)}")
         elif finished and options.resume:
             notify(f"resuming: {share} are finished")
         elif finished and options.sync:
@@ -79,7 +79,7 @@ class Journal:
         if self._read(INTENT) != self._intent:
             raise WeightsmithError("Another run has taken over the output, so this one published nothing.")
         if lost := [receipt.name for receipt in receipts if self._stage.size_of(receipt.name) != receipt.size]:
-            raise WeightsmithError(f"Finished files are gone or cut short: {listing(lost)}. Nothing was published.")
+            raise WeightsmithError(f"Finished files are gone or cut short: {abridge(lost)}. Nothing was published.")
 
     def abandon(self, failure: BaseException) -> None:
         """After a failure or a refusal, clear away what nobody is going to resume."""

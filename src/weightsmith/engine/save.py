@@ -10,18 +10,18 @@ from dataclasses import replace
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.engine.destination import Destination, Stage
 from weightsmith.engine.digest import digest
-from weightsmith.engine.options import Options
+from weightsmith.engine.options import SaveOptions
 from weightsmith.engine.plan import Plan, make_plan
 from weightsmith.engine.publish import Disk
 from weightsmith.engine.render import check_something_changes
 from weightsmith.engine.report import Report, make_report
-from weightsmith.engine.resume import Journal, intent_of
+from weightsmith.engine.resume import Journal, describe_job
 from weightsmith.engine.tasks import Count, Receipt, write_file, write_files
-from weightsmith.errors import WeightsmithError, byte_size
+from weightsmith.errors import WeightsmithError, format_size
 from weightsmith.formats.output import CopiedFile, OutputFile
-from weightsmith.formats.record import RECORD, record_of
-from weightsmith.history import origins
-from weightsmith.kernels.backend import resolved
+from weightsmith.formats.record import RECORD, build_record
+from weightsmith.history import list_origins
+from weightsmith.kernels.backend import resolve_device
 from weightsmith.notices import notify
 from weightsmith.storage.locate import is_in_bucket
 from weightsmith.storage.source import json_file
@@ -31,29 +31,29 @@ from weightsmith.tensors.workers import workers
 Progress = Callable[[int, int], None]  # bytes written so far, and in all
 
 
-def save(checkpoint: Checkpoint, output: str, options: Options, progress: Progress | None = None) -> Report:
+def save(checkpoint: Checkpoint, output: str, options: SaveOptions, progress: Progress | None = None) -> Report:
     started = time.monotonic()
     if not output:
         raise WeightsmithError("The output path is empty. Is a shell variable unset?")
     if options.ray is None:  # on a cluster, the workers' devices count
-        options = replace(options, device=resolved(options.device))
+        options = replace(options, device=resolve_device(options.device))
     plan = make_plan(checkpoint, os.path.basename(os.path.normpath(output)), options)
     sizes, retained = {file.name: file.size for file in plan.files}, None
     try:
-        destination = _destination(output, plan)
-        destination.check_apart(origins(checkpoint.history))
+        destination = _open_destination(output, plan)
+        destination.check_apart(list_origins(checkpoint.history))
         if options.dry_run:
             destination.check_replaceable(sizes)
             destination.check_space(plan.size)
         else:
-            sizes, retained = _totals(_write(plan, destination, progress))
+            sizes, retained = _sum_receipts(_write(plan, destination, progress))
             plan = plan.with_findings()
     except OSError as error:
-        raise _explained(error, plan, output) from error
+        raise _explain_os_error(error, plan, output) from error
     return make_report(plan, output, sizes, retained, time.monotonic() - started)
 
 
-def _destination(output: str, plan: Plan) -> Destination:
+def _open_destination(output: str, plan: Plan) -> Destination:
     if not is_in_bucket(output):
         return Disk(output, plan)
     from weightsmith.engine.bucket import Bucket
@@ -62,7 +62,7 @@ def _destination(output: str, plan: Plan) -> Destination:
 
 
 def _write(plan: Plan, destination: Destination, progress: Progress | None) -> dict[str, Receipt]:
-    intent, planned = intent_of(plan), [file.name for file in plan.files]
+    intent, planned = describe_job(plan), [file.name for file in plan.files]
     with destination.staging(digest(intent)) as stage:
         journal = Journal(stage, plan, intent)
         if stage.recover():
@@ -110,7 +110,7 @@ def _fill(
             receipts[receipt.name] = receipt
     receipts = {file.name: receipts[file.name] for file in plan.files}
     if not plan.is_single_file:
-        receipts[RECORD] = write_file(_record(plan.with_findings(), receipts), stage, count)
+        receipts[RECORD] = write_file(_build_record(plan.with_findings(), receipts), stage, count)
         journal.record(receipts[RECORD])
     return receipts
 
@@ -123,22 +123,22 @@ def _run(files: list[OutputFile], plan: Plan, stage: Stage, count: Count) -> Gen
     return write_on_cluster(files, plan, stage, count)
 
 
-def _record(plan: Plan, receipts: Mapping[str, Receipt]) -> OutputFile:
-    report = make_report(plan, "", *_totals(receipts), 0)
+def _build_record(plan: Plan, receipts: Mapping[str, Receipt]) -> OutputFile:
+    report = make_report(plan, "", *_sum_receipts(receipts), 0)
     tensors = {"computed": report.computed, "copied": report.copied, "retained": report.retained}
-    record = record_of(plan.checkpoint) | {"tensors": tensors, "files": list(receipts)}
+    record = build_record(plan.checkpoint) | {"tensors": tensors, "files": list(receipts)}
     return CopiedFile(RECORD, json_file(RECORD, record))
 
 
-def _totals(receipts: Mapping[str, Receipt]) -> tuple[dict[str, int], float | None]:
+def _sum_receipts(receipts: Mapping[str, Receipt]) -> tuple[dict[str, int], float | None]:
     rounding = Rounding(sum(r.update for r in receipts.values()), sum(r.error for r in receipts.values()))
     return {name: receipt.size for name, receipt in receipts.items()}, rounding.retained
 
 
-def _explained(error: OSError, plan: Plan, output: str) -> WeightsmithError:
+def _explain_os_error(error: OSError, plan: Plan, output: str) -> WeightsmithError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return WeightsmithError(
-            f"The disk filled up while writing {output}, which needs {byte_size(plan.size)}. "
+            f"The disk filled up while writing {output}, which needs {format_size(plan.size)}. "
             "The unfinished files were removed."
         )
     where = f" ({error.filename})" if error.filename else ""

@@ -5,10 +5,10 @@ from typing import Protocol
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.companions import left_behind
+from weightsmith.formats.file_roles import list_unused
 from weightsmith.formats.output import OutputFile
-from weightsmith.formats.record import RECORD, RECORD_KEY, checked_record
-from weightsmith.formats.shards import Weights
+from weightsmith.formats.record import RECORD, RECORD_KEY, check_record
+from weightsmith.formats.shards import WeightFiles
 from weightsmith.history import Origin
 from weightsmith.sidefiles import SideFiles
 from weightsmith.storage.source import Folder, parse_json
@@ -37,7 +37,7 @@ class Format(Protocol):
         """Every file of the folder but the record."""
 
 
-def assemble(request: Request, weights: Weights, files: SideFiles | None, kind: Kind, format: str) -> Checkpoint:
+def assemble(request: Request, weights: WeightFiles, files: SideFiles | None, kind: Kind, format: str) -> Checkpoint:
     """`files` is None for a file that stands alone, with no claim on its folder."""
     folder = request.folder
     label, name, path = folder.label, folder.name, folder.path
@@ -48,20 +48,20 @@ def assemble(request: Request, weights: Weights, files: SideFiles | None, kind: 
         raise WeightsmithError(f"{label} holds no tensors. It was probably saved before they were gathered.")
     record = {}
     if files is not None and RECORD in folder.names:
-        record = dict(checked_record(folder.file(RECORD).json(), folder.file(RECORD).label))
+        record = dict(check_record(folder.file(RECORD).json(), folder.file(RECORD).label))
     elif RECORD_KEY in weights.metadata:
         where = f"The record in {label}"
-        record = dict(checked_record(parse_json(weights.metadata[RECORD_KEY], where), where))
+        record = dict(check_record(parse_json(weights.metadata[RECORD_KEY], where), where))
     side_files = SideFiles() if files is None else files
     checkpoint = Checkpoint(
         label,
         weights.tensors,
-        side_files.adding(request.config or {}),
+        side_files.with_files(request.config or {}),
         Origin(name, folder.commit, path, tuple(weights.sources.values()), tuple(side_files.values()), record),
         Kind(record["kind"]) if record and kind is Kind.WEIGHTS else kind,
         format,
         record.get("metadata", {}),
         tuple(weights.notes),
     )
-    ignored = [] if files is None else left_behind(folder, {*weights.sources, *files})
-    return checkpoint.noting(f"ignored in {name}", ignored)
+    ignored = [] if files is None else list_unused(folder, {*weights.sources, *files})
+    return checkpoint.with_note(f"ignored in {name}", ignored)

@@ -3,12 +3,12 @@
 import json
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.formats.companions import read_companions
 from weightsmith.formats.containers.detect import read_weights_file
 from weightsmith.formats.containers.safetensors import SafetensorsFile
+from weightsmith.formats.file_roles import read_side_files
 from weightsmith.formats.folders import Request, assemble
-from weightsmith.formats.output import CopiedFile, OutputFile, in_natural_order, shards
-from weightsmith.formats.record import RECORD_KEY, record_of
+from weightsmith.formats.output import CopiedFile, OutputFile, sort_naturally, split_into_shards
+from weightsmith.formats.record import RECORD_KEY, build_record
 from weightsmith.formats.shards import INDEX, SHARD, find_entry, read_weights
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.source import json_file
@@ -38,15 +38,15 @@ def read(request: Request) -> Checkpoint:
         or any(name.startswith("base_model.model.") for name in weights.tensors)
         or (ADAPTER_CONFIG in folder.names and CONFIG not in folder.names and not stands_alone)
     )
-    files = None if stands_alone else read_companions(folder, also=[ADAPTER_CONFIG] if is_adapter else [])
+    files = None if stands_alone else read_side_files(folder, also=[ADAPTER_CONFIG] if is_adapter else [])
     return assemble(request, weights, files, Kind.ADAPTER if is_adapter else Kind.WEIGHTS, "huggingface")
 
 
 def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
     side_files = [CopiedFile(name, source) for name, source in checkpoint.files.items()]
     if checkpoint.kind is Kind.ADAPTER:  # PEFT reads no shards
-        return [SafetensorsFile(ADAPTER_FILES[0], in_natural_order(checkpoint.tensors), METADATA), *side_files]
-    groups = shards(checkpoint.tensors, max_shard_size)
+        return [SafetensorsFile(ADAPTER_FILES[0], sort_naturally(checkpoint.tensors), METADATA), *side_files]
+    groups = split_into_shards(checkpoint.tensors, max_shard_size)
     if len(groups) == 1:
         return [SafetensorsFile(MODEL_FILES[0], groups[0], METADATA), *side_files]
     files = [
@@ -62,5 +62,5 @@ def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
 
 
 def lay_out_alone(checkpoint: Checkpoint, name: str) -> OutputFile:
-    metadata = METADATA | {RECORD_KEY: json.dumps(record_of(checkpoint))}
-    return SafetensorsFile(name, in_natural_order(checkpoint.tensors), metadata)
+    metadata = METADATA | {RECORD_KEY: json.dumps(build_record(checkpoint))}
+    return SafetensorsFile(name, sort_naturally(checkpoint.tensors), metadata)

@@ -42,18 +42,18 @@ class CopiedFile:
             sink.write(self.source.read(offset, min(COPY_CHUNK, self.size - offset)).data)
 
 
-def in_natural_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def sort_naturally(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Layer 2 before layer 10, whatever order and sharding the inputs had."""
     digits = re.compile(r"\d+")
     names = sorted(tensors, key=lambda name: digits.sub(lambda number: number[0].zfill(9), name))
     return {name: tensors[name] for name in names}
 
 
-def shards(tensors: Mapping[str, Tensor], max_size: int) -> list[dict[str, Tensor]]:
+def split_into_shards(tensors: Mapping[str, Tensor], max_size: int) -> list[dict[str, Tensor]]:
     """A tensor larger than `max_size` gets a shard of its own."""
     groups: list[dict[str, Tensor]] = [{}]
     used = 0
-    for name, tensor in in_natural_order(tensors).items():
+    for name, tensor in sort_naturally(tensors).items():
         if groups[-1] and used + tensor.nbytes > max_size:
             groups.append({})
             used = 0

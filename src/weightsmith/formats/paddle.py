@@ -5,13 +5,13 @@ from collections import Counter
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats import huggingface
-from weightsmith.formats.companions import read_companions
 from weightsmith.formats.containers import pdparams
 from weightsmith.formats.containers.contents import Contents
 from weightsmith.formats.containers.detect import describe_impostor, read_weights_file
 from weightsmith.formats.containers.safetensors import SafetensorsFile
+from weightsmith.formats.file_roles import read_side_files
 from weightsmith.formats.folders import Request, assemble
 from weightsmith.formats.output import OutputFile
 from weightsmith.formats.shards import INDEX, SHARD, find_entry, read_weights
@@ -40,7 +40,7 @@ _ADAPTER_TENSOR = re.compile(r".*\.(lora_(A|B|AB)|vera_[ABbd])")
 
 def recognises(request: Request) -> bool:
     top = [name for name in request.folder.names if "/" not in name]
-    wholes = {_whole_name(name) for name in ([request.entry] if request.entry else top)}
+    wholes = {_strip_shard_number(name) for name in ([request.entry] if request.entry else top)}
     configured = not set(ADAPTER_CONFIGS).isdisjoint(top)
     if configured and wholes.intersection(ADAPTER_FILES) and (request.adapter or SAFETENSORS not in wholes):
         return True
@@ -49,7 +49,7 @@ def recognises(request: Request) -> bool:
     if request.adapter and wholes.intersection(huggingface.ADAPTER_FILES):
         return False
     if SAFETENSORS in wholes:
-        shards = [name for name in top if _whole_name(name) == SAFETENSORS and not name.endswith(INDEX)]
+        shards = [name for name in top if _strip_shard_number(name) == SAFETENSORS and not name.endswith(INDEX)]
         return bool(shards) and _is_paddle_safetensors(request.folder, shards[0])
     if wholes.intersection(huggingface.MODEL_FILES + huggingface.ADAPTER_FILES):
         return False  # PaddleNLP leaves its own conversion beside weights that it took from torch
@@ -57,7 +57,7 @@ def recognises(request: Request) -> bool:
     return any(name.endswith(pdparams.SUFFIX) for name in weights) if weights else configured
 
 
-def _whole_name(name: str) -> str:
+def _strip_shard_number(name: str) -> str:
     """What a shard's or an index's weights would be called as one file."""
     shard = SHARD.fullmatch(name)
     return shard["stem"] + shard["suffix"] if shard else name.removesuffix(INDEX)
@@ -70,7 +70,7 @@ def _is_paddle_safetensors(folder: Folder, name: str) -> bool:
         return tag[1] in (b"np", b"pd")
     if _PADDLE_NAME.search(head):
         return True
-    has_config = _whole_name(name) == SAFETENSORS and CONFIG in folder.names
+    has_config = _strip_shard_number(name) == SAFETENSORS and CONFIG in folder.names
     return has_config and b'"model.' not in head and b'"paddlenlp_version"' in folder.file(CONFIG).head(1 << 16)
 
 
@@ -79,26 +79,26 @@ def read(request: Request) -> Checkpoint:
     usual = ADAPTER_FILES + MODEL_FILES if request.adapter else MODEL_FILES + ADAPTER_FILES
     entry = request.entry or _find_entry(folder, usual)
     if _ONE_RANK.fullmatch(entry):
-        raise _split_over_ranks(folder.label, [entry])
-    whole_name = _whole_name(entry)
+        raise _make_ranks_error(folder.label, [entry])
+    whole_name = _strip_shard_number(entry)
     if SHARD.fullmatch(entry) and whole_name + INDEX in folder.names:
         entry = whole_name + INDEX
     weights = read_weights(folder, entry, _read_file)
     if packed := [name for name in weights.tensors if name.endswith(".quant_weight")]:
         raise WeightsmithError(
-            f"{folder.label} was saved while PaddleNLP had it quantised: {listing(packed)}. "
+            f"{folder.label} was saved while PaddleNLP had it quantised: {abridge(packed)}. "
             "Use the 16-bit model that it was loaded from."
         )
     is_adapter = whole_name in ADAPTER_FILES or any(map(_ADAPTER_TENSOR.fullmatch, weights.tensors))
     stands_alone = request.entry is not None and whole_name not in usual and not is_adapter
-    files = None if stands_alone else read_companions(folder, also=ADAPTER_CONFIGS if is_adapter else ())
+    files = None if stands_alone else read_side_files(folder, also=ADAPTER_CONFIGS if is_adapter else ())
     return assemble(request, weights, files, Kind.ADAPTER if is_adapter else Kind.WEIGHTS, FORMAT)
 
 
 def _find_entry(folder: Folder, usual: tuple[str, ...]) -> str:
-    if not any(_whole_name(name) in usual for name in folder.names):
+    if not any(_strip_shard_number(name) in usual for name in folder.names):
         if ranks := [name for name in folder.names if _ONE_RANK.fullmatch(name) and "/" not in name]:
-            raise _split_over_ranks(folder.label, ranks)
+            raise _make_ranks_error(folder.label, ranks)
         for config in set(ADAPTER_CONFIGS).intersection(folder.names):
             if not any(name.endswith(pdparams.SUFFIX) for name in folder.names):
                 weights = config.replace("config.json", "model_state.pdparams")
@@ -106,9 +106,9 @@ def _find_entry(folder: Folder, usual: tuple[str, ...]) -> str:
     return find_entry(folder, usual)
 
 
-def _split_over_ranks(label: str, names: list[str]) -> WeightsmithError:
+def _make_ranks_error(label: str, names: list[str]) -> WeightsmithError:
     return WeightsmithError(
-        f"{label} holds one file for each parallel rank: {listing(names)}. "
+        f"{label} holds one file for each parallel rank: {abridge(names)}. "
         "Save it again in PaddleNLP with `merge_tensor_parallel=True`, or as a unified checkpoint."
     )
 
@@ -133,16 +133,16 @@ def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
             "Merge it into its base with `weightsmith merge-adapter`."
         )
     if checkpoint.kind is Kind.WEIGHTS and not checkpoint.verbatim:
-        checkpoint = replace(with_stored_head(checkpoint), files=_stating_dtype(checkpoint))
+        checkpoint = replace(with_stored_head(checkpoint), files=_state_dtype(checkpoint))
     files = huggingface.lay_out(checkpoint, max_shard_size)
     return [replace(file, metadata=METADATA) if isinstance(file, SafetensorsFile) else file for file in files]
 
 
-def _stating_dtype(checkpoint: Checkpoint) -> SideFiles:
+def _state_dtype(checkpoint: Checkpoint) -> SideFiles:
     """PaddleNLP takes a config that states no dtype to mean float32."""
     sizes: Counter[DType] = Counter()
     for tensor in checkpoint.tensors.values():
         sizes[tensor.dtype] += tensor.size
     dtype = max((FLOAT32, BFLOAT16, FLOAT16), key=sizes.__getitem__)
     stated = checkpoint.files.config.get("torch_dtype") or checkpoint.files.config.get("dtype") or FLOAT32.name
-    return checkpoint.files if stated == dtype.name else checkpoint.files.patched(CONFIG, {"dtype": dtype.name})
+    return checkpoint.files if stated == dtype.name else checkpoint.files.patch(CONFIG, {"dtype": dtype.name})

@@ -10,7 +10,7 @@ import xxhash
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
 from weightsmith.history import Origin, Step
-from weightsmith.tensors.workers import in_order
+from weightsmith.tensors.workers import map_in_order
 from weightsmith.version import __version__
 
 RECORD = "weightsmith.json"
@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 SAMPLES, SAMPLE_SIZE = 16, 4096
 
 
-def record_of(checkpoint: Checkpoint) -> dict[str, Any]:
+def build_record(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "weightsmith_version": __version__,
@@ -46,12 +46,12 @@ def fingerprint(origin: Origin) -> str:
         size = min(SAMPLE_SIZE, source.size)
         digest.update(source.size.to_bytes(8, "little"))
         offsets = ((source.size - size) * index // (SAMPLES - 1) for index in range(SAMPLES))
-        for sample in in_order(partial(source.read, size=size), offsets):  # a remote file's, side by side
+        for sample in map_in_order(partial(source.read, size=size), offsets):  # a remote file's, side by side
             digest.update(sample.data)
     return digest.hexdigest()
 
 
-def checked_record(record: Mapping[str, Any], label: str) -> Mapping[str, Any]:
+def check_record(record: Mapping[str, Any], label: str) -> Mapping[str, Any]:
     version = record.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise WeightsmithError(f"{label} has format version {version}. Upgrade weightsmith to read it.")

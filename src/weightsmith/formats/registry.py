@@ -7,12 +7,12 @@ from typing import cast
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.companions import in_plain_utf8, read_companions
+from weightsmith.formats.file_roles import read_side_files, to_plain_utf8
 from weightsmith.formats.folders import Format, Request
-from weightsmith.formats.quantised import dequantised
-from weightsmith.history import Origin, origins
+from weightsmith.formats.quantised import dequantise
+from weightsmith.history import Origin, list_origins
 from weightsmith.naming.matching import without_wrappers
-from weightsmith.naming.ties import without_shared_head
+from weightsmith.naming.tying import without_shared_head
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.locate import locate
 from weightsmith.tokenizer.vocabulary import TOKENIZER_CONFIG, VOCABULARY_FILES
@@ -23,7 +23,7 @@ Location = str | os.PathLike[str]
 FORMATS = ("delta", "deepspeed", "paddle", "huggingface")
 
 
-def format_named(name: str) -> Format:
+def import_format(name: str) -> Format:
     return cast(Format, importlib.import_module(f"weightsmith.formats.{name}"))
 
 
@@ -39,13 +39,13 @@ def open_stored(
     folder, entry = locate(location, stream=stream)
     lent = None if config is None else open_side_files(config)
     request = Request(folder, entry, adapter, lent.files if lent else None, layout)
-    format = next(name for name in FORMATS if format_named(name).recognises(request))
-    checkpoint = format_named(format).read(request)
-    checkpoint = replace(checkpoint, history=replace(origins(checkpoint.history)[0], format=format))
+    format = next(name for name in FORMATS if import_format(name).recognises(request))
+    checkpoint = import_format(format).read(request)
+    checkpoint = replace(checkpoint, history=replace(list_origins(checkpoint.history)[0], format=format))
     if lent is None:
         return checkpoint
     inputs = {"weights": checkpoint, "config": lent}
-    return checkpoint.noting(f"config and tokenizer from {lent.name}").made_by("open", {}, inputs)
+    return checkpoint.with_note(f"config and tokenizer from {lent.name}").with_step("open", {}, inputs)
 
 
 def open_side_files(location: Location) -> Checkpoint:
@@ -53,14 +53,14 @@ def open_side_files(location: Location) -> Checkpoint:
     folder, entry = locate(location)
     if entry not in (None, CONFIG, TOKENIZER_CONFIG, *VOCABULARY_FILES):
         raise WeightsmithError(f"{location} is one file. Give a folder whose files have their usual names.")
-    files = in_plain_utf8(read_companions(folder))
+    files = to_plain_utf8(read_side_files(folder))
     origin = Origin(folder.name, folder.commit, folder.path, side_files=tuple(files.values()))
     return Checkpoint(folder.label, {}, files, origin)
 
 
-def cleaned(stored: Checkpoint) -> Checkpoint:
+def normalise_checkpoint(stored: Checkpoint) -> Checkpoint:
     """The checkpoint as a loader sees it: unwrapped, dequantised, and with a shared head stored once."""
     if stored.kind is Kind.EXACT_DELTA:
         return stored
-    checkpoint = without_wrappers(replace(stored, files=in_plain_utf8(stored.files)))
-    return checkpoint if stored.kind is Kind.ADAPTER else without_shared_head(dequantised(checkpoint))
+    checkpoint = without_wrappers(replace(stored, files=to_plain_utf8(stored.files)))
+    return checkpoint if stored.kind is Kind.ADAPTER else without_shared_head(dequantise(checkpoint))

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath, PureWindowsPath
 
 from weightsmith import limits
-from weightsmith.errors import WeightsmithError, listing, refuse
-from weightsmith.formats.companions import is_training_state
+from weightsmith.errors import WeightsmithError, abridge, refuse
 from weightsmith.formats.containers.contents import Contents
+from weightsmith.formats.file_roles import is_training_state
 from weightsmith.history import Note
 from weightsmith.storage.locate import WEIGHTS_SUFFIXES
 from weightsmith.storage.source import Folder, Source
@@ -19,7 +19,7 @@ SHARD = re.compile(r"(?P<stem>[^/]+)-(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?
 
 
 @dataclass
-class Weights:
+class WeightFiles:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)  # by file name, the index included
     metadata: dict[str, str] = field(default_factory=dict)
@@ -43,26 +43,26 @@ def find_entry(folder: Folder, usual_names: Sequence[str]) -> str:
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
-        raise WeightsmithError(f"{folder.label} holds several sets of weights: {listing(candidates)}. Name one file.")
-    raise WeightsmithError(f"{folder.label} holds no weights. {_advice(folder)}".strip())
+        raise WeightsmithError(f"{folder.label} holds several sets of weights: {abridge(candidates)}. Name one file.")
+    raise WeightsmithError(f"{folder.label} holds no weights. {_advise(folder)}".strip())
 
 
-def _advice(folder: Folder) -> str:
+def _advise(folder: Folder) -> str:
     inner = {name.rpartition("/")[0] for name in folder.names if name.endswith(WEIGHTS_SUFFIXES)} - {""}
     if inner:
         latest_first = sorted(inner, key=lambda name: (len(name), name), reverse=True)
-        return f"There are weights in folders inside it, so name one of those: {listing(latest_first)}."
+        return f"There are weights in folders inside it, so name one of those: {abridge(latest_first)}."
     if foreign := [name for name in folder.names if name.endswith((".gguf", ".onnx", ".h5", ".msgpack"))]:
-        return f"weightsmith does not read {listing(foreign)}; use the model's safetensors release."
+        return f"weightsmith does not read {abridge(foreign)}; use the model's safetensors release."
     return "It needs a model.safetensors or a pytorch_model.bin, whole or in shards."
 
 
-def read_weights(folder: Folder, entry: str, read_file: Callable[[Source], Contents]) -> Weights:
-    weights = Weights()
+def read_weights(folder: Folder, entry: str, read_file: Callable[[Source], Contents]) -> WeightFiles:
+    weights = WeightFiles()
     homes: dict[str, str] = {}
     if entry.endswith(INDEX):
         weights.sources[entry] = folder.file(entry)
-        homes = _weight_map(weights.sources[entry], folder)
+        homes = _read_weight_map(weights.sources[entry], folder)
         if (single := entry.removesuffix(INDEX)) in folder.names and single not in homes.values():
             text = f"{folder.name} has both {single} and an index. The index was followed, unlike in transformers"
             weights.notes.append(Note(text, warning=True))
@@ -70,7 +70,7 @@ def read_weights(folder: Folder, entry: str, read_file: Callable[[Source], Conte
         source = weights.sources[name] = folder.file(name)
         contents = read_file(source)
         if twice := sorted(key for key in contents.tensors if key in weights.tensors and key not in homes):
-            raise WeightsmithError(f"{source.label} repeats tensors of another shard: {listing(twice)}.")
+            raise WeightsmithError(f"{source.label} repeats tensors of another shard: {abridge(twice)}.")
         stale = tuple(key for key in contents.tensors if homes.get(key, name) != name)
         weights.tensors |= {key: tensor for key, tensor in contents.tensors.items() if homes.get(key, name) == name}
         weights.metadata |= contents.metadata
@@ -80,13 +80,13 @@ def read_weights(folder: Folder, entry: str, read_file: Callable[[Source], Conte
                 weights.notes.append(Note(f"ignored in {folder.name}/{name} ({text})", tuple(names)))
     if lost := [f"{key} in {name}" for key, name in homes.items() if key not in weights.tensors]:
         raise WeightsmithError(
-            f"{weights.sources[entry].label} lists tensors that its shards lack: {listing(lost)}. "
+            f"{weights.sources[entry].label} lists tensors that its shards lack: {abridge(lost)}. "
             "The files are from different versions of the model; download it again."
         )
     return weights
 
 
-def _weight_map(index: Source, folder: Folder) -> dict[str, str]:
+def _read_weight_map(index: Source, folder: Folder) -> dict[str, str]:
     contents = index.json()
     homes = contents.get("weight_map")
     if not homes or not isinstance(homes, dict) or not all(isinstance(name, str) for name in homes.values()):
@@ -104,7 +104,7 @@ def _weight_map(index: Source, folder: Folder) -> dict[str, str]:
             present = sum(folder.file(name).size for name in set(files.values()) - set(missing))
             sizes = f" The weights should have {total:,} bytes, and the shards present have {present:,}."
         raise WeightsmithError(
-            f"{index.label} names shards that are missing: {listing(missing)}.{sizes} Finish the download."
+            f"{index.label} names shards that are missing: {abridge(missing)}.{sizes} Finish the download."
         )
     return {key: files[name] for key, name in homes.items()}
 
@@ -116,12 +116,12 @@ def _with_sibling_shards(folder: Folder, entry: str) -> list[str]:
     family = [m for name in folder.names if (m := SHARD.fullmatch(name)) and m.group(*same) == shard.group(*same)]
     if len({member["total"] for member in family}) > 1:
         raise WeightsmithError(
-            f"{folder.label} has no index and shards from several saves: {listing(m[0] for m in family)}. "
+            f"{folder.label} has no index and shards from several saves: {abridge(m[0] for m in family)}. "
             "Remove the stale ones."
         )
     if len(family) != int(shard["total"]):
         raise WeightsmithError(
-            f"{folder.label} has {len(family)} of {int(shard['total'])} shards: {listing(m[0] for m in family)}. "
+            f"{folder.label} has {len(family)} of {int(shard['total'])} shards: {abridge(m[0] for m in family)}. "
             "Finish the download."
         )
     return [member[0] for member in family]

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Protocol
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.extras import extra
+from weightsmith.extras import import_extra
 from weightsmith.kernels.dtypes import Array, DType
 from weightsmith.notices import notify
 
@@ -51,7 +51,7 @@ def smallest_tile() -> int:
 
 @contextmanager
 def computing_on(device: str) -> Iterator[None]:
-    """The device must be `resolved`."""
+    """The device must be `resolve_device`."""
     token = _device.set(device)
     try:
         yield
@@ -64,15 +64,15 @@ def check_device_name(device: str) -> None:
         raise WeightsmithError(f"Unknown device {device}. Use cpu, cuda, cuda:N, or gpu for CUDA where there is any.")
 
 
-def _gpus_here() -> int:
-    return int(extra("torch", "torch", "A GPU").cuda.device_count()) if find_spec("torch") else 0
+def _count_gpus() -> int:
+    return int(import_extra("torch", "torch", "A GPU").cuda.device_count()) if find_spec("torch") else 0
 
 
-def resolved(device: str, count_gpus: Callable[[], int] = _gpus_here) -> str:
+def resolve_device(device: str, count_gpus: Callable[[], int] = _count_gpus) -> str:
     """A device that exists: `cpu`, `torch` (torch's kernels on the CPU), or one of CUDA's."""
     check_device_name(device)
     if device == "torch":
-        extra("torch", "torch", "--device torch")
+        import_extra("torch", "torch", "--device torch")
     if device in ("cpu", "torch"):
         return device
     gpus = count_gpus()

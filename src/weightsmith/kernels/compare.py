@@ -6,7 +6,7 @@ import numpy as np
 from numba.extending import intrinsic
 
 from weightsmith.kernels.dtypes import Array
-from weightsmith.kernels.floats import flat, widen
+from weightsmith.kernels.floats import flatten, widen
 from weightsmith.kernels.jit import kernel
 
 
@@ -19,7 +19,7 @@ def compare(a: Array, b: Array, parts: int) -> Array:
     """
     figures = np.zeros((parts, 10))
     figures[:, 9] = a.size // parts
-    a, b = flat(a).reshape(parts, -1), flat(b).reshape(parts, -1)
+    a, b = flatten(a).reshape(parts, -1), flatten(b).reshape(parts, -1)
     _compare_finite(figures, a, b)
     for part in np.flatnonzero(~np.isfinite(figures[:, 0] + figures[:, 1])):
         _compare_any(figures[part], a[part], b[part])

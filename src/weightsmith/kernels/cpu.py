@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from weightsmith.kernels.dtypes import FLOAT8, FLOAT32, Array, DType
-from weightsmith.kernels.floats import accumulate, flat, kernel, narrow, to_bits, widen
+from weightsmith.kernels.floats import accumulate, flatten, kernel, narrow, to_bits, widen
 
 SMALLEST_SAMPLE = 1 << 14  # elements
 
@@ -19,7 +19,7 @@ def convert(values: Array, dtype: DType) -> tuple[Array, int, int]:
         out = values.astype(dtype)
         return out, int(np.sum(~np.isfinite(values))), int(np.sum(~np.isfinite(out)))
     out = np.empty(values.shape, dtype)
-    return out, *_convert(flat(out), flat(values))
+    return out, *_convert(flatten(out), flatten(values))
 
 
 def combine(
@@ -37,24 +37,24 @@ def combine(
     partial = None
     for weight, plus, minus in differences[:-1]:
         total = np.empty(plus.size, work)
-        if _sum(work.type(weight), *(arrays := _flat(total, None, partial, plus, minus))):
-            _careful_sum(work.type(weight), *arrays)
+        if _sum(work.type(weight), *(arrays := _flatten_all(total, None, partial, plus, minus))):
+            _sum_carefully(work.type(weight), *arrays)
         partial = total
     weight, plus, minus = differences[-1]
     out = np.empty(plus.shape, dtype)
-    arrays = _flat(out, anchor, partial, plus, minus)
+    arrays = _flatten_all(out, anchor, partial, plus, minus)
     # The careful loop is three times slower, so it measures a sample, unless the quick one met a special value.
     sample = max(out.size // 32, SMALLEST_SAMPLE)
     if out.size <= sample or _sum(work.type(weight), *arrays):
         sample = out.size
     elif anchor is None:
         return out, 0, 0.0, 0.0
-    bad, update, error = _careful_sum(work.type(weight), *(None if a is None else a[:sample] for a in arrays))
+    bad, update, error = _sum_carefully(work.type(weight), *(None if a is None else a[:sample] for a in arrays))
     return out, bad, update * out.size / sample, error * out.size / sample
 
 
-def _flat(*arrays: Array | None) -> list[Array | None]:
-    return [None if array is None else flat(array) for array in arrays]
+def _flatten_all(*arrays: Array | None) -> list[Array | None]:
+    return [None if array is None else flatten(array) for array in arrays]
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -78,7 +78,7 @@ def _convert(out: Array, values: Array) -> tuple[int, int]:
 
 @kernel
 def _sum(weight: Any, out: Any, anchor: Any, partial: Any, plus: Any, minus: Any) -> bool:
-    """True if a result is NaN or too large for float16, in which case `_careful_sum` has to decide."""
+    """True if a result is NaN or too large for float16, in which case `_sum_carefully` has to decide."""
     work = type(weight)
     largest = np.uint32(0)
     for i in range(out.size):
@@ -96,7 +96,9 @@ def _sum(weight: Any, out: Any, anchor: Any, partial: Any, plus: Any, minus: Any
 
 
 @kernel
-def _careful_sum(weight: Any, out: Any, anchor: Any, partial: Any, plus: Any, minus: Any) -> tuple[bool, float, float]:
+def _sum_carefully(
+    weight: Any, out: Any, anchor: Any, partial: Any, plus: Any, minus: Any
+) -> tuple[bool, float, float]:
     work = type(weight)
     zero, infinity = work(0), work(np.inf)
     bad, update_size, error_size = False, zero, zero

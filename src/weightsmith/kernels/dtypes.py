@@ -23,6 +23,6 @@ NAMED_FLOATS: dict[str, DType] = {
 }
 
 
-def raw_bytes(array: Array) -> memoryview:
+def as_bytes(array: Array) -> memoryview:
     """The array's bytes in C order, without a copy where it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -15,14 +15,14 @@ from numba.extending import intrinsic, overload
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, Array
 from weightsmith.kernels.jit import kernel
 
-__all__ = ["accumulate", "flat", "from_bits", "kernel", "narrow", "to_bits", "widen"]
+__all__ = ["accumulate", "flatten", "from_bits", "kernel", "narrow", "to_bits", "widen"]
 
 u32, f32 = np.uint32, np.float32
 
 _CARRIERS = {BFLOAT16: np.uint16, FLOAT16: np.int16}
 
 
-def flat(array: Array) -> Array:
+def flatten(array: Array) -> Array:
     """A float array as kernels take it: one contiguous axis, of a type that `widen` and `narrow` know."""
     if array.dtype in FLOAT8:
         array = array.astype(FLOAT32)
@@ -30,12 +30,12 @@ def flat(array: Array) -> Array:
 
 
 def widen(element: Any) -> Any:
-    """In a kernel: the value of an element of a `flat` array, as float32, or float64 if it is one."""
+    """In a kernel: the value of an element of a `flatten` array, as float32, or float64 if it is one."""
     raise TypeError("only kernels can call this")
 
 
 def narrow(value: Any, array: Array) -> Any:
-    """In a kernel: the value, rounded to nearest even, as an element for that `flat` array."""
+    """In a kernel: the value, rounded to nearest even, as an element for that `flatten` array."""
     raise TypeError("only kernels can call this")
 
 
@@ -66,7 +66,7 @@ def _native_to_float16(_context: Any, _value: Any) -> Any:
     return types.int16(types.float32), generate
 
 
-def _float16_conversions() -> tuple[Any, Any]:
+def _choose_float16_conversions() -> tuple[Any, Any]:
     """Without the instructions, LLVM would call a helper library that Numba does not link."""
     triple, _, features = cpu_target.target_context.codegen().magic_tuple()
     if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
@@ -105,7 +105,7 @@ def _to_bfloat16(value: Any) -> Any:
 
 
 @kernel
-def _rounded_to_odd(value: Any) -> Any:
+def _round_to_odd(value: Any) -> Any:
     """float64 to float32, such that rounding again to 16 bits equals rounding only once."""
     nearest = f32(value)
     if nearest == value or value != value:
@@ -117,7 +117,7 @@ def _widen(element: Any) -> Any:
     if element == types.uint16:
         return lambda element: from_bits(u32(u32(element) << u32(16)))
     if element == types.int16:
-        from_float16, _ = _float16_conversions()
+        from_float16, _ = _choose_float16_conversions()
         return lambda element: from_float16(element)
     return lambda element: element
 
@@ -126,9 +126,9 @@ def _narrow(value: Any, array: Any) -> Any:
     if isinstance(array.dtype, types.Float):
         to_float = array.dtype
         return lambda value, array: to_float(value)
-    to_16_bits = _to_bfloat16 if array.dtype == types.uint16 else _float16_conversions()[1]
+    to_16_bits = _to_bfloat16 if array.dtype == types.uint16 else _choose_float16_conversions()[1]
     if value == types.float64:
-        return lambda value, array: to_16_bits(_rounded_to_odd(value))
+        return lambda value, array: to_16_bits(_round_to_odd(value))
     return lambda value, array: to_16_bits(value)
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.extras import extra
+from weightsmith.extras import import_extra
 from weightsmith.kernels.dtypes import FLOAT8, FLOAT32, Array, DType
 
-torch = extra("torch", "torch", "--device")
+torch = import_extra("torch", "torch", "--device")
 
 
 @contextmanager
-def _within_memory() -> Iterator[None]:
+def _explain_out_of_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
@@ -28,55 +28,55 @@ class TorchKernels:
 
     device: str
 
-    @_within_memory()
+    @_explain_out_of_memory()
     def convert(self, values: Array, dtype: DType) -> tuple[Array, int, int]:
-        sent = self._sent(values)
-        out, rounded = self._rounded(sent, dtype)
+        sent = self._send(values)
+        out, rounded = self._round(sent, dtype)
         return out, int((~sent.isfinite()).sum()), int((~rounded.isfinite()).sum())
 
-    @_within_memory()
+    @_explain_out_of_memory()
     def combine(
         self, anchor: Array | None, differences: Sequence[tuple[float, Array, Array | None]], work: DType, dtype: DType
     ) -> tuple[Array, int, float, float]:
-        precision, update = _torch_dtype(work), None
+        precision, update = _to_torch_dtype(work), None
         for weight, plus, minus in differences:
-            change = self._sent(plus).to(precision)
+            change = self._send(plus).to(precision)
             if minus is not None:
-                subtracted = self._sent(minus).to(precision)
+                subtracted = self._send(minus).to(precision)
                 change = torch.where(change == subtracted, 0, change - subtracted)  # equal -inf masks cancel
             change = change * float(work.type(weight))
             update = change if update is None else change + update
         assert update is not None
-        start = torch.zeros_like(update) if anchor is None else self._sent(anchor).to(precision)
+        start = torch.zeros_like(update) if anchor is None else self._send(anchor).to(precision)
         value = start + update
-        out, rounded = self._rounded(value, dtype)
+        out, rounded = self._round(value, dtype)
         finite = rounded.isfinite()
         bad = ~(finite | ((start == -np.inf) & (update == 0)))
         error = torch.where(finite, rounded.to(precision) - value, 0)
         return out, int(bad.any()), float(update.square().sum()), float(error.square().sum())
 
-    @_within_memory()
+    @_explain_out_of_memory()
     def matmul(self, left: Array, right: Array) -> Array:
         dtype = np.result_type(left, right)
-        work = _torch_dtype(dtype) if _products_are_exact() else torch.float64
-        return _received((self._sent(left).to(work) @ self._sent(right).to(work)).to(_torch_dtype(dtype)), dtype)
+        work = _to_torch_dtype(dtype) if _products_are_exact() else torch.float64
+        return _receive((self._send(left).to(work) @ self._send(right).to(work)).to(_to_torch_dtype(dtype)), dtype)
 
-    def _sent(self, array: Array) -> Any:
+    def _send(self, array: Array) -> Any:
         if array.dtype in FLOAT8:
             array = array.astype(FLOAT32)
         if min(array.strides, default=0) < 0 or not (array.flags.writeable and array.flags.aligned):
             array = array.copy()  # torch takes none of these
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_torch_dtype(array.dtype)).to(self.device)
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_to_torch_dtype(array.dtype)).to(self.device)
 
-    def _rounded(self, values: Any, dtype: DType) -> tuple[Array, Any]:
+    def _round(self, values: Any, dtype: DType) -> tuple[Array, Any]:
         """The result both here and on the device."""
         if dtype in FLOAT8:  # torch saturates some of these, where overflow has to show
             out = values.to(torch.promote_types(values.dtype, torch.float32)).cpu().numpy().astype(dtype)
-            return out, self._sent(out)
+            return out, self._send(out)
         if values.dtype == torch.float64 and dtype.itemsize == 2:
-            values = _rounded_to_odd(values)
-        rounded = values.to(_torch_dtype(dtype))
-        return _received(rounded, dtype), rounded
+            values = _round_to_odd(values)
+        rounded = values.to(_to_torch_dtype(dtype))
+        return _receive(rounded, dtype), rounded
 
 
 def _products_are_exact() -> bool:
@@ -87,17 +87,17 @@ def _products_are_exact() -> bool:
         return False
 
 
-def _rounded_to_odd(values: Any) -> Any:
+def _round_to_odd(values: Any) -> Any:
     """float64 to float32, such that rounding again to 16 bits equals rounding only once."""
     nearest = values.float()
     odd = (nearest.view(torch.int32) - (nearest.abs() > values.abs()).int()) | 1
     return torch.where((nearest == values) | values.isnan(), nearest, odd.view(torch.float32))
 
 
-def _torch_dtype(dtype: DType) -> Any:
+def _to_torch_dtype(dtype: DType) -> Any:
     return getattr(torch, dtype.name)
 
 
-def _received(tensor: Any, dtype: DType) -> Array:
+def _receive(tensor: Any, dtype: DType) -> Array:
     integers = tensor.contiguous().view(getattr(torch, f"int{8 * dtype.itemsize}"))
     return np.asarray(integers.cpu().numpy()).view(dtype)

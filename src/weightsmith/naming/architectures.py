@@ -13,7 +13,7 @@ _ONE_TENSOR = re.compile(r"[\w.]+(weight|bias)")
 
 
 @cache
-def table() -> dict[str, Any]:
+def load_table() -> dict[str, Any]:
     contents: dict[str, Any] = json.loads((files("weightsmith.naming") / "architectures.json").read_bytes())
     return contents
 
@@ -25,20 +25,20 @@ class Architecture:
         listed = config.get("architectures")
         self.model_class: str | None = str(listed[0]) if isinstance(listed, list) and listed else None
         self.model_type = str(config.get("model_type"))
-        self.parts = dict(_nested_types(config))
-        self.is_known = self.model_type in table()["types"] and not config.get("auto_map")
-        self.prefix: str = _entry(self.model_type).get("prefix", "model")  # of the bare model, in one with a head
-        self.classes: Mapping[str, str] = _entry(self.model_type).get("classes", {})
-        entries = [_entry(name) for name in (self.model_type, *self.parts)]
+        self.parts = dict(_list_nested_types(config))
+        self.is_known = self.model_type in load_table()["types"] and not config.get("auto_map")
+        self.prefix: str = _look_up(self.model_type).get("prefix", "model")  # of the bare model, in one with a head
+        self.classes: Mapping[str, str] = _look_up(self.model_type).get("classes", {})
+        entries = [_look_up(name) for name in (self.model_type, *self.parts)]
         self.transposed_layers = {layer for entry in entries for layer in entry.get("transposed_layers", ())}
         self.transposes_experts = any(entry.get("transposed_experts") for entry in entries)
 
     def ties(self, model_class: str | None) -> dict[str, str]:
         """From each tied name in memory to its source."""
         bare = self.classes.get(BARE_MODEL)
-        inner = {} if bare == model_class else table()["ties"].get(bare, {})
+        inner = {} if bare == model_class else load_table()["ties"].get(bare, {})
         prefixed = {f"{self.prefix}.{name}": f"{self.prefix}.{source}" for name, source in inner.items()}
-        return {**prefixed, **table()["ties"].get(model_class, {})}
+        return {**prefixed, **load_table()["ties"].get(model_class, {})}
 
     def is_shared(self, name: str) -> bool:
         """Whether the tensor lies in a module that a tied model stores once and runs in several places."""
@@ -52,27 +52,27 @@ class Architecture:
         scoped = [
             *(("root", (name, self.model_type)) for name in roots or [self.model_type]),
             ("bare", (self.classes.get(BARE_MODEL), self.model_type)),
-            *((scope, (_entry(part).get("classes", {}).get(BARE_MODEL), part)) for part, scope in self.parts.items()),
+            *((scope, (_look_up(part).get("classes", {}).get(BARE_MODEL), part)) for part, scope in self.parts.items()),
         ]
         found: dict[str, str] = {}
         for scope, names in scoped:
-            if key := next((name for name in names if name in table()["rules"]), None):
+            if key := next((name for name in names if name in load_table()["rules"]), None):
                 found.setdefault(key, scope)
         return [(scope, key) for key, scope in found.items()]
 
 
-def _entry(model_type: str) -> Mapping[str, Any]:
-    entry: Mapping[str, Any] = table()["types"].get(model_type, {})
+def _look_up(model_type: str) -> Mapping[str, Any]:
+    entry: Mapping[str, Any] = load_table()["types"].get(model_type, {})
     return entry
 
 
 def _sources(model_class: str | None) -> Iterator[str]:
-    yield from table()["ties"].get(model_class, {}).values()
+    yield from load_table()["ties"].get(model_class, {}).values()
 
 
-def _nested_types(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _list_nested_types(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for key, section in config.items():
         if isinstance(section, dict):
             if isinstance(section.get("model_type"), str):
                 yield section["model_type"], key if key in ("text_config", "encoder") else "part"
-            yield from _nested_types(section)
+            yield from _list_nested_types(section)

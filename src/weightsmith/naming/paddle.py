@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.naming.roles import find_roles
-from weightsmith.naming.ties import TIE_SETTING, USUAL_HEAD
+from weightsmith.naming.tying import TIE_SETTING, USUAL_HEAD
 from weightsmith.sidefiles import CONFIG
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import concatenate, narrow, transpose
@@ -25,19 +25,19 @@ class Fusion:
     parts: tuple[str, ...]
     setting: str
 
-    def whole_name(self, name: str) -> str | None:
+    def name_fused(self, name: str) -> str | None:
         """The fused tensor that would hold this one."""
         part = next((part for part in self.parts if f".{part}." in name), None)
         return name.replace(f".{part}.", f".{self.whole}.") if part else None
 
-    def part_names(self, name: str) -> list[str]:
+    def name_parts(self, name: str) -> list[str]:
         return [name.replace(f".{self.whole}.", f".{part}.") for part in self.parts if f".{self.whole}." in name]
 
-    def shares(self, model: Checkpoint) -> tuple[int, list[int]]:
+    def count_shares(self, model: Checkpoint) -> tuple[int, list[int]]:
         """The number of groups, and the parts' relative widths."""
         if self is not ATTENTION:
             return 1, [1] * len(self.parts)
-        heads, groups = head_counts(model)
+        heads, groups = count_heads(model)
         return groups, [heads // groups, 1, 1]
 
 
@@ -45,7 +45,7 @@ ATTENTION = Fusion("qkv_proj", ("q_proj", "k_proj", "v_proj"), "fuse_attention_q
 FUSIONS = (ATTENTION, Fusion("gate_up_fused_proj", ("gate_proj", "up_proj"), "fuse_attention_ffn"))
 
 
-def head_counts(model: Checkpoint) -> tuple[int, int]:
+def count_heads(model: Checkpoint) -> tuple[int, int]:
     """How many query heads, and how many key-value heads."""
     heads = model.files.setting("num_attention_heads")
     groups = model.files.setting("num_key_value_heads") or heads
@@ -56,32 +56,32 @@ def head_counts(model: Checkpoint) -> tuple[int, int]:
     return heads, groups
 
 
-def fused_names(names: Iterable[str]) -> set[str]:
-    return {name for name in names if any(fusion.part_names(name) for fusion in FUSIONS)}
+def select_fused(names: Iterable[str]) -> set[str]:
+    return {name for name in names if any(fusion.name_parts(name) for fusion in FUSIONS)}
 
 
 def with_fused(model: Checkpoint, wanted: Collection[str]) -> Checkpoint:
     """The model with exactly these tensors fused, as far as it has their parts, and all others apart."""
     tensors = dict(model.tensors)
     for fusion in FUSIONS:
-        for name in [name for name in tensors if name not in wanted and fusion.part_names(name)]:
-            parts = _split(tensors.pop(name), *fusion.shares(model), f"{name} in {model.label}")
-            tensors |= zip(fusion.part_names(name), parts, strict=True)
+        for name in [name for name in tensors if name not in wanted and fusion.name_parts(name)]:
+            parts = _split(tensors.pop(name), *fusion.count_shares(model), f"{name} in {model.label}")
+            tensors |= zip(fusion.name_parts(name), parts, strict=True)
         for name in sorted(wanted):
-            if (names := fusion.part_names(name)) and all(part in tensors for part in names):
+            if (names := fusion.name_parts(name)) and all(part in tensors for part in names):
                 parts = [tensors.pop(part) for part in names]
-                tensors[name] = _fuse(parts, *fusion.shares(model), f"{name} in {model.label}")
+                tensors[name] = _fuse(parts, *fusion.count_shares(model), f"{name} in {model.label}")
     return replace(model, tensors=tensors)
 
 
-def fused_like(model: Checkpoint, names: Collection[str]) -> Checkpoint:
+def fuse_like(model: Checkpoint, names: Collection[str]) -> Checkpoint:
     """The model with each kind of layer fused or apart as it is in these names, or else as it was."""
     wanted: set[str] = set()
     for fusion in FUSIONS:
-        own = {name for name in model.tensors if fusion.part_names(name)}
-        if any(map(fusion.part_names, names)):
-            wanted |= own | {whole for name in model.tensors if (whole := fusion.whole_name(name))}
-        elif not any(map(fusion.whole_name, names)):
+        own = {name for name in model.tensors if fusion.name_parts(name)}
+        if any(map(fusion.name_parts, names)):
+            wanted |= own | {whole for name in model.tensors if (whole := fusion.name_fused(name))}
+        elif not any(map(fusion.name_fused, names)):
             wanted |= own
     return with_fused(model, wanted)
 
@@ -90,7 +90,7 @@ def _split(tensor: Tensor, groups: int, shares: list[int], where: str) -> list[T
     axis = len(tensor.shape) - 1
     unit, rest = divmod(tensor.shape[axis], groups * sum(shares)) if tensor.shape else (0, 0)
     if rest or not unit:
-        raise _misfit(where)
+        raise _make_misfit_error(where)
     parts = []
     for index, share in enumerate(shares):
         starts = (unit * (group * sum(shares) + sum(shares[:index])) for group in range(groups))
@@ -102,7 +102,7 @@ def _fuse(parts: list[Tensor], groups: int, shares: list[int], where: str) -> Te
     *rows, width = parts[-1].shape or (0,)
     unit = width // groups
     if not unit or [part.shape for part in parts] != [(*rows, groups * unit * share) for share in shares]:
-        raise _misfit(where)
+        raise _make_misfit_error(where)
     pieces = [
         narrow(part, len(rows), group * unit * share, (group + 1) * unit * share)
         for group in range(groups)
@@ -111,12 +111,12 @@ def _fuse(parts: list[Tensor], groups: int, shares: list[int], where: str) -> Te
     return concatenate(pieces, len(rows))
 
 
-def _misfit(where: str) -> WeightsmithError:
+def _make_misfit_error(where: str) -> WeightsmithError:
     return WeightsmithError(f"The columns of {where} do not fit the sizes in {CONFIG}. Is it another model's config?")
 
 
-def fusion_settings(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
-    return {fusion.setting: any(map(fusion.part_names, tensors)) for fusion in FUSIONS}
+def describe_fusions(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
+    return {fusion.setting: any(map(fusion.name_parts, tensors)) for fusion in FUSIONS}
 
 
 def is_tied(model: Checkpoint) -> bool | None:

@@ -14,20 +14,20 @@ def split(name: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
     return tuple(parts[::2]), tuple(map(int, parts[1::2]))
 
 
-def folded(names: Iterable[str], key: Callable[[str], Hashable] = lambda name: None) -> dict[str, list[str]]:
+def fold_names(names: Iterable[str], key: Callable[[str], Hashable] = lambda name: None) -> dict[str, list[str]]:
     """Names that differ only in their indices and agree in `key`, under a pattern that stands for just them."""
     families: dict[tuple[tuple[str, ...], Hashable], dict[tuple[int, ...], str]] = {}
     for name in sorted(names, key=split):
         text, indices = split(name)
         families.setdefault((text, key(name)), {})[indices] = name
     return {
-        _pattern(text, grid): [members[indices] for indices in itertools.product(*grid)]
+        _format_pattern(text, grid): [members[indices] for indices in itertools.product(*grid)]
         for (text, _), members in families.items()
-        for grid in _grids(list(members))
+        for grid in _split_into_grids(list(members))
     }
 
 
-def _grids(points: list[tuple[int, ...]]) -> list[list[list[int]]]:
+def _split_into_grids(points: list[tuple[int, ...]]) -> list[list[list[int]]]:
     """Split sorted points into full grids, so that a missing expert does not hide inside a range."""
     axes = [sorted(set(axis)) for axis in zip(*points, strict=True)]
     if math.prod(map(len, axes)) == len(points):
@@ -35,14 +35,14 @@ def _grids(points: list[tuple[int, ...]]) -> list[list[list[int]]]:
     firsts: dict[tuple[tuple[int, ...], ...], list[int]] = {}
     for first, group in itertools.groupby(points, lambda point: point[0]):
         firsts.setdefault(tuple(point[1:] for point in group), []).append(first)
-    return [[axis, *grid] for rests, axis in firsts.items() for grid in _grids(list(rests))]
+    return [[axis, *grid] for rests, axis in firsts.items() for grid in _split_into_grids(list(rests))]
 
 
-def _pattern(text: tuple[str, ...], grid: list[list[int]]) -> str:
-    spans = (str(axis[0]) if len(axis) == 1 else f"{{{_ranges(axis)}}}" for axis in grid)
+def _format_pattern(text: tuple[str, ...], grid: list[list[int]]) -> str:
+    spans = (str(axis[0]) if len(axis) == 1 else f"{{{_format_ranges(axis)}}}" for axis in grid)
     return "".join(itertools.chain(*itertools.zip_longest(text, spans, fillvalue="")))
 
 
-def _ranges(numbers: list[int]) -> str:
+def _format_ranges(numbers: list[int]) -> str:
     runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda item: item[1] - item[0]))
     return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

@@ -14,8 +14,8 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.notices import notify
-from weightsmith.storage.local import LocalFile, LocalFolder, local_file
-from weightsmith.storage.ranges import HubFile, hub_file
+from weightsmith.storage.local import LocalFile, LocalFolder, open_local_file
+from weightsmith.storage.ranges import HubFile, open_hub_file
 from weightsmith.storage.remote import Opener
 from weightsmith.storage.source import Folder, Source
 
@@ -39,15 +39,15 @@ class CachedFile(LocalFile):
         return HubFile(self.label, self.size, self.url, b"")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _nearest_copy, (self.path, self._streamed)
+        return _open_nearest_copy, (self.path, self._streamed)
 
 
-def _nearest_copy(path: str, remote: HubFile) -> Source:
-    return _cached_file(remote.label, path, remote.url) if os.path.exists(path) else remote
+def _open_nearest_copy(path: str, remote: HubFile) -> Source:
+    return _open_cached(remote.label, path, remote.url) if os.path.exists(path) else remote
 
 
-def _cached_file(label: str, path: str, url: str) -> CachedFile:
-    file = local_file(path)
+def _open_cached(label: str, path: str, url: str) -> CachedFile:
+    file = open_local_file(path)
     return CachedFile(label, file.size, file.path, file.modified, url)
 
 
@@ -59,7 +59,7 @@ class HubFolder(Folder):
     def __init__(self, repository: str, revision: str | None, stream: bool) -> None:
         self.name, self._stream = repository, stream
         self.label = f"{repository}@{revision}" if revision else repository
-        with _explained(self.label):
+        with _explain_errors(self.label):
             # This resolves the revision, remembers it for offline use, and falls back on the cache.
             self.path = Path(
                 hub.snapshot_download(
@@ -70,10 +70,10 @@ class HubFolder(Folder):
                 )
             )
             self.commit = self.path.name
-            self.names = self._listing()
+            self.names = self._list_files()
         self._streamed = Opener(self.names, self._open_in_place)
 
-    def _listing(self) -> list[str]:
+    def _list_files(self) -> list[str]:
         for _ in range(LISTING_TRIES):
             try:
                 return sorted(hub.list_repo_files(self.name, revision=self.commit))
@@ -89,14 +89,14 @@ class HubFolder(Folder):
         if self._stream and not name.endswith(TEXT_SUFFIXES):
             return self._streamed(name)
         label = f"{self.label}/{name}"
-        with _explained(label):
-            return _cached_file(label, hub.hf_hub_download(self.name, name, revision=self.commit), self._url(name))
+        with _explain_errors(label):
+            return _open_cached(label, hub.hf_hub_download(self.name, name, revision=self.commit), self._url(name))
 
     def _open_in_place(self, name: str, cancelled: Event) -> Source:
         label, cached = f"{self.label}/{name}", hub.try_to_load_from_cache(self.name, name, revision=self.commit)
         if isinstance(cached, str):
-            return _cached_file(label, cached, self._url(name))
-        return hub_file(label, self._url(name), cancelled)
+            return _open_cached(label, cached, self._url(name))
+        return open_hub_file(label, self._url(name), cancelled)
 
     def _url(self, name: str) -> str:
         return hub.hf_hub_url(self.name, name, revision=self.commit)
@@ -108,7 +108,7 @@ class _NoProgress(tqdm):
 
 
 @contextmanager
-def _explained(label: str) -> Iterator[None]:
+def _explain_errors(label: str) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError:

@@ -28,7 +28,7 @@ class LocalFile(Source):
         data = np.empty(size, np.uint8)
         with open(self.path, "rb", buffering=0) as file:
             if size >= BULK:
-                _expect(file.fileno(), offset + READS_AHEAD * size, size)
+                _read_ahead(file.fileno(), offset + READS_AHEAD * size, size)
             file.seek(offset)
             rest = data.data
             while rest:
@@ -50,14 +50,14 @@ class LocalFile(Source):
             raise self.changed()
 
 
-def _expect(descriptor: int, offset: int, size: int) -> None:
+def _read_ahead(descriptor: int, offset: int, size: int) -> None:
     """Keep the disk busy while the threads compute. The OS cannot see a pattern in reads that each open the file."""
     if sys.platform == "linux":
         with suppress(OSError):
             os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 
 
-def local_file(path: str | os.PathLike[str]) -> LocalFile:
+def open_local_file(path: str | os.PathLike[str]) -> LocalFile:
     try:
         status = os.stat(path)
     except OSError as error:
@@ -79,7 +79,7 @@ class LocalFolder(Folder):
             self.name, self.commit = "/".join(repository.split("--")[1:]), self.path.name
 
     def file(self, name: str) -> LocalFile:
-        return local_file(Path(self.label, name))
+        return open_local_file(Path(self.label, name))
 
 
 def _walk(folder: Path, depth: int) -> list[str]:

@@ -62,11 +62,11 @@ def locate(location: str | os.PathLike[str], *, stream: bool = False) -> tuple[F
         try:
             return HubFolder(hub_id["repository"], hub_id["revision"], stream or _streaming.get()), None
         except WeightsmithError as error:
-            raise WeightsmithError(f"{error}{_suggestion(path)}") from None
-    raise WeightsmithError(f"{text} does not exist on this machine.{_suggestion(path)}")
+            raise WeightsmithError(f"{error}{_suggest(path)}") from None
+    raise WeightsmithError(f"{text} does not exist on this machine.{_suggest(path)}")
 
 
-def _suggestion(path: Path) -> str:
+def _suggest(path: Path) -> str:
     neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) else []
     close = difflib.get_close_matches(path.name, neighbours, n=1, cutoff=0.75)
     return f" Did you mean {path.with_name(close[0])}?" if close else ""

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightsmith.storage.local import LocalFile, local_file
+from weightsmith.storage.local import LocalFile, open_local_file
 from weightsmith.storage.remote import CONNECTIONS, RemoteFile, suppliers
 from weightsmith.storage.source import Bytes
 
@@ -28,7 +28,7 @@ HELD = 12  # pieces in memory, beside those on their way
 NEARBY = 16  # steps; neighbouring ranges share a request if they are needed within this many
 
 
-class Need(NamedTuple):
+class ByteRange(NamedTuple):
     source: RemoteFile
     start: int
     stop: int
@@ -52,16 +52,16 @@ class Piece:
         self.turn, self.last_step = min(self.turn, other.turn), max(self.last_step, other.last_step)
 
 
-def pieces_of(steps: Sequence[Iterable[Need]]) -> dict[RemoteFile, list[Piece]]:
+def cut_into_pieces(steps: Sequence[Iterable[ByteRange]]) -> dict[RemoteFile, list[Piece]]:
     """For each file, pieces that do not overlap, from front to back."""
     ranges = defaultdict(list)
     for step, needs in enumerate(steps):
         for source, start, stop, once in needs:
             ranges[source].append(Piece(source, start, stop, (step, 0), step, 1 if once else math.inf))
-    return {source: _coalesced(_cut(_disjoint(own))) for source, own in ranges.items()}
+    return {source: _coalesce(_cut(_merge_overlaps(own))) for source, own in ranges.items()}
 
 
-def _disjoint(ranges: Iterable[Piece]) -> list[Piece]:
+def _merge_overlaps(ranges: Iterable[Piece]) -> list[Piece]:
     kept: list[Piece] = []
     for piece in sorted(ranges, key=lambda piece: piece.start):
         if kept and piece.start < kept[-1].stop:
@@ -78,7 +78,7 @@ def _cut(ranges: Iterable[Piece]) -> Iterator[Piece]:
             yield replace(whole, start=start, stop=min(start + PIECE, whole.stop), turn=turn)
 
 
-def _coalesced(pieces: Iterable[Piece]) -> list[Piece]:
+def _coalesce(pieces: Iterable[Piece]) -> list[Piece]:
     kept: list[Piece] = []
     for piece in pieces:
         last = kept[-1] if kept else piece
@@ -93,8 +93,8 @@ def _coalesced(pieces: Iterable[Piece]) -> list[Piece]:
 class Prefetcher:
     """While it is open, it supplies the reads of remote files that fall within the steps' needs."""
 
-    def __init__(self, steps: Sequence[Iterable[Need]], scratch: Path | None = None) -> None:
-        self._pieces, self._scratch = pieces_of(steps), scratch
+    def __init__(self, steps: Sequence[Iterable[ByteRange]], scratch: Path | None = None) -> None:
+        self._pieces, self._scratch = cut_into_pieces(steps), scratch
         pieces = [piece for own in self._pieces.values() for piece in own]
         self._waiting = deque(sorted(pieces, key=lambda piece: piece.turn))
         self._ending = deque(sorted(pieces, key=lambda piece: piece.last_step))
@@ -186,7 +186,7 @@ class Prefetcher:
         elif isinstance(piece.data, np.ndarray):
             path = self._spill_folder / str(id(piece))
             path.write_bytes(piece.data.data)
-            piece.data = replace(local_file(path), label=piece.source.label)
+            piece.data = replace(open_local_file(path), label=piece.source.label)
             del self._held[piece]
 
     def _forget(self, piece: Piece) -> None:

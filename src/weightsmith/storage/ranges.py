@@ -44,7 +44,7 @@ class HubFile(RemoteFile):
         return _Transfer(self.label, self.url, offset, size, self.size, cancelled).run()
 
 
-def hub_file(label: str, url: str, cancelled: Event) -> HubFile:
+def open_hub_file(label: str, url: str, cancelled: Event) -> HubFile:
     transfer = _Transfer(label, url, 0, OPENING, None, cancelled)
     opening = transfer.run().tobytes()
     return HubFile(label, transfer.total or 0, url, opening)
@@ -163,12 +163,12 @@ def _check_status(response: Response, may_have_expired: bool) -> None:
     if (status := response.status) in (200, 206):
         return
     if status in PASSING_STATUSES or may_have_expired:
-        raise _SetbackError(f"the server answered with status {status}", _pause_asked(response))
+        raise _SetbackError(f"the server answered with status {status}", _read_retry_delay(response))
     advice = " If it is gated or private, accept its terms and log in with `hf auth login`." * (status in (401, 403))
     raise WeightsmithError(f"the server answered with status {status}.{advice}")
 
 
-def _pause_asked(response: Response) -> float:
+def _read_retry_delay(response: Response) -> float:
     """`Retry-After` holds seconds or a date. The Hub's own limits come as `RateLimit: "api";r=0;t=55`."""
     after = response.headers.get("Retry-After", "").strip()
     if after.isdigit():

@@ -31,5 +31,5 @@ class _RawReader(io.RawIOBase):
         return size
 
 
-def reader(source: Source) -> io.BufferedReader:
+def open_reader(source: Source) -> io.BufferedReader:
     return io.BufferedReader(_RawReader(source), 1 << 16)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.extras import extra
+from weightsmith.extras import import_extra
 from weightsmith.storage.local import DEEPEST_SUBFOLDER
 from weightsmith.storage.locate import BUCKET_SCHEME
 from weightsmith.storage.remote import CONNECTIONS, OPENING, Opener, RemoteFile
@@ -23,7 +23,7 @@ PART, MOST_PARTS, PARTS_IN_FLIGHT = 16 << 20, 10_000, 4
 
 
 @contextmanager
-def connected(url: str) -> Iterator[Any]:
+def connect(url: str) -> Iterator[Any]:
     """The fsspec file system, with its failures put into words."""
     store = _store(tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))))
     try:
@@ -38,16 +38,16 @@ def connected(url: str) -> Iterator[Any]:
 @lru_cache(maxsize=1)
 def _store(_settings: object) -> Any:
     settings = {"max_pool_connections": 2 * CONNECTIONS + PARTS_IN_FLIGHT}
-    s3fs = extra("s3fs", "s3", BUCKET_SCHEME)
+    s3fs = import_extra("s3fs", "s3", BUCKET_SCHEME)
     return s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=settings)
 
 
-def objects(url: str, deep: bool = True) -> dict[str, dict[str, Any]]:
+def list_objects(url: str, deep: bool = True) -> dict[str, dict[str, Any]]:
     """What lies under a prefix, by relative name."""
     bucket, _, key = url.removeprefix(BUCKET_SCHEME).partition("/")
     prefix, found = f"{key}/" if key else "", dict[str, Any]()
     request = {"Bucket": bucket, "Prefix": prefix} | ({} if deep else {"Delimiter": "/"})
-    with connected(url) as store:  # `find` would take a missing bucket for an empty one
+    with connect(url) as store:  # `find` would take a missing bucket for an empty one
         while True:
             page = store.call_s3("list_objects_v2", **request)
             found |= {entry["Key"].removeprefix(prefix): entry for entry in page.get("Contents", ())}
@@ -56,9 +56,9 @@ def objects(url: str, deep: bool = True) -> dict[str, dict[str, Any]]:
             request["ContinuationToken"] = page["NextContinuationToken"]
 
 
-def details(url: str) -> dict[str, Any] | None:
+def head_object(url: str) -> dict[str, Any] | None:
     """Of one object."""
-    with connected(url) as store, suppress(FileNotFoundError):
+    with connect(url) as store, suppress(FileNotFoundError):
         bucket, key, _ = store.split_path(url)
         return dict(store.call_s3("head_object", Bucket=bucket, Key=key)) if key else None
     return None
@@ -69,7 +69,7 @@ class S3File(RemoteFile):
     etag: str
 
     def download(self, offset: int, size: int, cancelled: Event) -> Bytes:
-        with connected(self.url) as store:
+        with connect(self.url) as store:
             data = store.cat_file(self.url, start=offset, end=offset + size) if size else b""
         if len(data) != size:
             self.check_unchanged()
@@ -77,14 +77,14 @@ class S3File(RemoteFile):
         return np.frombuffer(data, np.uint8).copy()
 
     def check_unchanged(self) -> None:
-        if (details(self.url) or {}).get("ETag") != self.etag:
+        if (head_object(self.url) or {}).get("ETag") != self.etag:
             raise self.changed()
 
 
 class S3Folder(Folder):
     def __init__(self, url: str, deep: bool = True) -> None:
         self.label, self.name = url, url.rpartition("/")[2]
-        self._objects = objects(url, deep)
+        self._objects = list_objects(url, deep)
         self.names = sorted(filter(_is_in_sight, self._objects))
         self._opener = Opener(self.names, self._open)
 
@@ -110,7 +110,7 @@ def locate_in_bucket(url: str) -> tuple[Folder, str | None]:
     url = url.rstrip("/")
     if (folder := S3Folder(url)).names:
         return folder, None
-    if not details(url):
+    if not head_object(url):
         raise WeightsmithError(f"There is nothing at {url}.")
     parent, _, name = url.rpartition("/")
     return S3Folder(parent, deep=False), name
@@ -147,7 +147,7 @@ class Upload:
         self._in_flight.append(self._parts[-1])
 
     def _call(self, method: str, **arguments: object) -> dict[str, Any]:
-        with connected(self._url) as store:
+        with connect(self._url) as store:
             bucket, key, _ = store.split_path(self._url)
             return dict(store.call_s3(method, Bucket=bucket, Key=key, **self._upload, **arguments))
 
@@ -170,7 +170,7 @@ class Upload:
 
 def abort_uploads(url: str) -> None:
     """Unfinished uploads under a prefix are invisible, but are paid for."""
-    with connected(url) as store, suppress(OSError):  # it takes a permission of its own
+    with connect(url) as store, suppress(OSError):  # it takes a permission of its own
         bucket, key, _ = store.split_path(url)
         for upload in store.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{key}/").get("Uploads", ()):
             store.call_s3("abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])

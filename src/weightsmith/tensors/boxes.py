@@ -21,7 +21,7 @@ def along(box: Box, axis: int, start: int, stop: int) -> Box:
     return (*box[:axis], slice(start, stop), *box[axis + 1 :])
 
 
-def bounded(box: Box, shape: Shape) -> Box:
+def clip_box(box: Box, shape: Shape) -> Box:
     """Slices as Python allows them (open, negative, fewer than the axes) with explicit bounds."""
     if len(box) > len(shape) or any(axis.step not in (None, 1) for axis in box):
         raise IndexError(f"{box} is not a box in a tensor of shape {shape}")

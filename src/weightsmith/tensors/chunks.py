@@ -15,12 +15,12 @@ import numpy as np
 import xxhash
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.kernels.dtypes import Array, DType, raw_bytes
+from weightsmith.kernels.dtypes import Array, DType, as_bytes
 from weightsmith.tensors.boxes import Box, Shape, c_strides, extent
-from weightsmith.tensors.prefetching import prefetching
-from weightsmith.tensors.statistics import statistics_of
-from weightsmith.tensors.tensor import NotFiniteError, Tensor, converted
-from weightsmith.tensors.workers import in_order
+from weightsmith.tensors.prefetching import prefetch
+from weightsmith.tensors.statistics import list_statistics
+from weightsmith.tensors.tensor import NotFiniteError, Tensor, convert_values
+from weightsmith.tensors.workers import map_in_order
 
 Result = TypeVar("Result")
 
@@ -28,8 +28,8 @@ CHUNK = 1 << 19  # elements, in the deltas that we write; each delta states its 
 HASH_SIZE = 16
 
 
-def content_hash(data: Array | bytes) -> bytes:
-    return xxhash.xxh3_128_digest(data if isinstance(data, bytes) else raw_bytes(data))
+def hash_content(data: Array | bytes) -> bytes:
+    return xxhash.xxh3_128_digest(data if isinstance(data, bytes) else as_bytes(data))
 
 
 @dataclass(frozen=True)
@@ -83,15 +83,15 @@ class Chunked(Tensor):
     def fetch(self, box: Box, dtype: DType | None) -> Array:
         indices = self.grid.touching(box)
         if self.grid.box(indices[0]) == box:
-            return converted(self.values(indices[0], box), dtype)
+            return convert_values(self.values(indices[0], box), dtype)
         out = np.empty(extent(box), self.dtype)
         for index in indices:
             chunk = self.grid.box(index)
-            out[_overlap(box, chunk)] = self.values(index, chunk)[_overlap(chunk, box)]
-        return converted(out, dtype)
+            out[_intersect(box, chunk)] = self.values(index, chunk)[_intersect(chunk, box)]
+        return convert_values(out, dtype)
 
 
-def _overlap(box: Box, other: Box) -> Box:
+def _intersect(box: Box, other: Box) -> Box:
     """What the boxes share, counted from the corner of the first."""
     pairs = zip(box, other, strict=True)
     return tuple(slice(max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start) for a, b in pairs)
@@ -107,16 +107,16 @@ class Checked(Chunked):
 
     def values(self, index: int, box: Box) -> Array:
         values = self.inner.fetch(box, self.dtype)
-        if content_hash(values) != self.hashes[index * HASH_SIZE : (index + 1) * HASH_SIZE]:
+        if hash_content(values) != self.hashes[index * HASH_SIZE : (index + 1) * HASH_SIZE]:
             raise WeightsmithError(self.complaint)
         return values
 
 
-def over_chunks(
+def map_chunks(
     function: Callable[[str, int], Result], tensors: Mapping[str, Tensor], elements: int
 ) -> Iterator[tuple[str, Result]]:
     """`function(name, index)` for every chunk, in order and in parallel, with statistics just in time."""
-    needs = {name: statistics_of(tensor) for name, tensor in tensors.items()}
+    needs = {name: list_statistics(tensor) for name, tensor in tensors.items()}
     last_user = {statistic: name for name, statistics in needs.items() for statistic in statistics}
 
     def chunks() -> Iterator[tuple[str, int, bool]]:
@@ -134,8 +134,8 @@ def over_chunks(
             raise WeightsmithError(f"{name}: {error}. Check the inputs.") from None
 
     steps = {name: step for step, name in enumerate(tensors)}
-    with prefetching([tensor] for tensor in tensors.values()) as prefetcher:
-        for name, result, is_last in in_order(run, chunks()):
+    with prefetch([tensor] for tensor in tensors.values()) as prefetcher:
+        for name, result, is_last in map_in_order(run, chunks()):
             if is_last:
                 prefetcher.finished(steps[name])
                 for statistic in needs[name]:
@@ -144,13 +144,13 @@ def over_chunks(
             yield name, result
 
 
-def chunk_hashes(tensors: Mapping[str, Tensor], elements: int) -> dict[str, bytes]:
+def hash_chunks(tensors: Mapping[str, Tensor], elements: int) -> dict[str, bytes]:
     """What `Checked` needs for each tensor."""
 
     def hashed(name: str, index: int) -> bytes:
-        return content_hash(tensors[name].read(Grid(tensors[name].shape, elements).box(index)))
+        return hash_content(tensors[name].read(Grid(tensors[name].shape, elements).box(index)))
 
     hashes = {name: bytearray() for name in tensors}
-    for name, digest in over_chunks(hashed, tensors, elements):
+    for name, digest in map_chunks(hashed, tensors, elements):
         hashes[name] += digest
     return {name: bytes(digests) for name, digests in hashes.items()}

@@ -13,8 +13,8 @@ import numpy as np
 from weightsmith.kernels.dtypes import FLOAT64, Array, DType
 from weightsmith.tensors.boxes import Box, Shape, c_strides, extent, tiles, whole
 from weightsmith.tensors.statistics import Broadcast, Statistic
-from weightsmith.tensors.tensor import TILE, Computed, Node, Tensor, converted, working_dtype
-from weightsmith.tensors.workers import in_order
+from weightsmith.tensors.tensor import TILE, Computed, Node, Tensor, choose_working_dtype, convert_values
+from weightsmith.tensors.workers import map_in_order
 
 
 class Place(NamedTuple):
@@ -46,14 +46,14 @@ class Call(Node):
 
     @cached_property
     def precision(self) -> DType:
-        return working_dtype(*(dtype for tensor in self.tensors for dtype in (tensor.dtype, tensor.precision)))
+        return choose_working_dtype(*(dtype for tensor in self.tensors for dtype in (tensor.dtype, tensor.precision)))
 
     @property
     def shape(self) -> Shape:
         return self.tensors[0].shape
 
     def blocks(self, shape: Shape) -> Iterator[Box]:
-        return tiles(shape, max(block_size(len(self.tensors)), shape[-1] * self.whole_rows))
+        return tiles(shape, max(choose_block_size(len(self.tensors)), shape[-1] * self.whole_rows))
 
     def __call__(self, box: Box) -> Any:
         with np.errstate(all="ignore"):  # what is not finite is reported when it is rounded, with the tensor's name
@@ -61,7 +61,7 @@ class Call(Node):
 
     def _given(self, argument: Any, box: Box) -> Any:
         if isinstance(argument, Tensor):
-            return np.ascontiguousarray(converted(argument.exact(box), self.precision))
+            return np.ascontiguousarray(convert_values(argument.exact(box), self.precision))
         if isinstance(argument, tuple) and isinstance(argument[0], Tensor):
             return [self._given(tensor, box) for tensor in argument]
         if argument is Place:
@@ -72,7 +72,7 @@ class Call(Node):
         return argument.value if isinstance(argument, Statistic) else argument
 
 
-def block_size(operands: int) -> int:
+def choose_block_size(operands: int) -> int:
     """Smaller for more operands, so that memory does not grow with the number of models."""
     return 2 * TILE // max(2, operands)
 
@@ -101,13 +101,13 @@ class Formula(Computed):
 
 
 @dataclass(frozen=True, eq=False)
-class Total(Statistic[Array]):
+class BlockSum(Statistic[Array]):
     """The float64 sum of what the call gives for each block."""
 
     call: Call
 
     def compute(self) -> Array:
-        parts = in_order(self.call, self.call.blocks(self.call.shape))
+        parts = map_in_order(self.call, self.call.blocks(self.call.shape))
         return np.asarray(sum(np.asarray(part, FLOAT64) for part in parts))
 
 
@@ -118,7 +118,7 @@ class RowValues(Statistic[Array]):
     call: Call
 
     def compute(self) -> Array:
-        parts = in_order(self.call, self.call.blocks(self.call.shape))
+        parts = map_in_order(self.call, self.call.blocks(self.call.shape))
         return np.concatenate([part.reshape(-1) for part in parts]).reshape(*self.call.shape[:-1], 1)
 
 
@@ -132,20 +132,20 @@ class Derived(Statistic[Any]):
         return self.call(whole(()))
 
 
-def formula(function: Callable[..., Array], *arguments: Any, whole_rows: bool = False) -> Tensor:
+def map_blocks(function: Callable[..., Array], *arguments: Any, whole_rows: bool = False) -> Tensor:
     call = Call(function, arguments, whole_rows)
     return Formula(call.tensors[0].dtype, call.shape, call)
 
 
-def total(function: Callable[..., Any], *arguments: Any, whole_rows: bool = False) -> Total:
-    return Total(Call(function, arguments, whole_rows))
+def sum_blocks(function: Callable[..., Any], *arguments: Any, whole_rows: bool = False) -> BlockSum:
+    return BlockSum(Call(function, arguments, whole_rows))
 
 
-def per_row(function: Callable[..., Array], *arguments: Any) -> Tensor:
+def map_rows(function: Callable[..., Array], *arguments: Any) -> Tensor:
     """Each row's number, repeated along the row."""
     call = Call(function, arguments, whole_rows=True)
     return Broadcast(call.precision, call.shape, RowValues(call))
 
 
-def derived(function: Callable[..., Any], *arguments: Any) -> Derived:
+def derive(function: Callable[..., Any], *arguments: Any) -> Derived:
     return Derived(Call(function, arguments))

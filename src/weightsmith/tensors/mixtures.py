@@ -10,47 +10,49 @@ import numpy as np
 
 from weightsmith.kernels.dtypes import FLOAT64, Array, DType
 from weightsmith.tensors.boxes import Box, along, extent, tiles, whole
-from weightsmith.tensors.formulas import block_size
+from weightsmith.tensors.formulas import choose_block_size
 from weightsmith.tensors.statistics import Statistic
 from weightsmith.tensors.sums import Change, WeightedSum
-from weightsmith.tensors.tensor import TILE, Computed, Tensor, converted, working_dtype
+from weightsmith.tensors.tensor import TILE, Computed, Tensor, choose_working_dtype, convert_values
 from weightsmith.tensors.views import Slice
-from weightsmith.tensors.workers import in_order
+from weightsmith.tensors.workers import map_in_order
 
 # From Gram matrices [n, n, ...] and further arguments to weights [n, ...].
-Rule = Callable[..., Array]
+WeightRule = Callable[..., Array]
 
 
 @dataclass(frozen=True, eq=False)
-class Weights(Statistic[Array]):
+class MixtureWeights(Statistic[Array]):
     """The rule's weights for whole tensors, or for each line along `axis`, which stays with length one."""
 
     terms: tuple[Tensor, ...]
     axis: int | None
-    rule: Rule
+    rule: WeightRule
     arguments: tuple[Any, ...]
 
     def compute(self) -> Array:
         shape, count = self.terms[0].shape, len(self.terms)
         lines = () if self.axis is None else extent(along(whole(shape), self.axis, 0, 1))
         gram = np.zeros((count, count, *lines))
-        for box, part in in_order(self._products, tiles(shape, block_size(count))):
+        for box, part in map_in_order(self._products, tiles(shape, choose_block_size(count))):
             gram[whole((count, count)) + (() if self.axis is None else along(box, self.axis, 0, 1))] += part
         if not np.isfinite(gram).all():  # the mean keeps a mask of -inf that all share, and any other NaN or Inf
             return np.full((count, *lines), 1 / count)
         return self.rule(gram, *self.arguments)
 
     def _products(self, box: Box) -> tuple[Box, Array]:
-        from weightsmith.kernels.floats import flat
-        from weightsmith.kernels.merging import dots
+        from weightsmith.kernels.floats import flatten
+        from weightsmith.kernels.merge_methods import compute_dots
 
         if self.axis is not None:
-            lines = np.array([np.moveaxis(converted(term.exact(box), FLOAT64), self.axis, -1) for term in self.terms])
+            lines = np.array(
+                [np.moveaxis(convert_values(term.exact(box), FLOAT64), self.axis, -1) for term in self.terms]
+            )
             return box, np.expand_dims(np.einsum("i...k,j...k->ij...", lines, lines), self.axis + 2)
-        blocks = [flat(term.exact(box)) for term in self.terms]
+        blocks = [flatten(term.exact(box)) for term in self.terms]
         gram = np.empty((len(blocks), len(blocks)))
         for i, j in itertools.combinations(range(len(blocks)), 2) if len(blocks) > 1 else [(0, 0)]:
-            gram[i, i], gram[i, j], gram[j, j] = dots(blocks[i], blocks[j])
+            gram[i, i], gram[i, j], gram[j, j] = compute_dots(blocks[i], blocks[j])
             gram[j, i] = gram[i, j]
         return box, gram
 
@@ -61,13 +63,13 @@ class Mixture(Tensor):
 
     origin: Tensor | None
     points: tuple[Tensor, ...]
-    weights: Weights
+    weights: MixtureWeights
 
     computed = True
 
     @cached_property
     def precision(self) -> DType:
-        return working_dtype(self.dtype, *(operand.precision for operand in self.operands))
+        return choose_working_dtype(self.dtype, *(operand.precision for operand in self.operands))
 
     def fetch(self, box: Box, dtype: DType | None) -> Array:
         weights, anchor = self.weights.value.tolist(), self.origin or self.points[0]
@@ -81,7 +83,7 @@ class Mixture(Tensor):
 class LineMixture(Computed):
     """`sum(weights * terms)`, with weights for each line along an axis."""
 
-    weights: Weights
+    weights: MixtureWeights
     kept: bool  # the weights of all lines are few enough to keep; otherwise each tile finds its own
 
     @property
@@ -96,24 +98,24 @@ class LineMixture(Computed):
         else:
             lines = along(box, axis, 0, self.shape[axis])
             parts = tuple(Slice(term.dtype, extent(lines), term, tuple(a.start for a in lines)) for term in terms)
-            weights = Weights(parts, axis, self.weights.rule, self.weights.arguments).compute()
+            weights = MixtureWeights(parts, axis, self.weights.rule, self.weights.arguments).compute()
         result = np.zeros(extent(box), self.precision)
         for weight, term in zip(weights.astype(self.precision), terms, strict=True):
-            result += weight * converted(term.exact(box), self.precision)
+            result += weight * convert_values(term.exact(box), self.precision)
         return result
 
 
-def difference(model: Tensor, base: Tensor) -> Tensor:
+def subtract(model: Tensor, base: Tensor) -> Tensor:
     return WeightedSum(base.dtype, base.shape, None, (Change(1.0, model, base),))
 
 
-def mixture(points: Sequence[Tensor], origin: Tensor | None, axis: int | None, rule: Rule, *arguments: Any) -> Tensor:
+def mix(points: Sequence[Tensor], origin: Tensor | None, axis: int | None, rule: WeightRule, *arguments: Any) -> Tensor:
     """The points, as seen from the origin, summed with the weights that the rule gives for their Gram matrix."""
     first = origin or points[0]
-    terms = tuple(difference(point, origin) if origin else point for point in points)
+    terms = tuple(subtract(point, origin) if origin else point for point in points)
     if axis is None or len(first.shape) == 1:
-        return Mixture(first.dtype, first.shape, origin, tuple(points), Weights(terms, None, rule, arguments))
+        return Mixture(first.dtype, first.shape, origin, tuple(points), MixtureWeights(terms, None, rule, arguments))
     axis %= len(first.shape)
     kept = axis < len(first.shape) - 1 and first.size // first.shape[axis] <= TILE
-    mixed = LineMixture(first.dtype, first.shape, Weights(terms, axis, rule, arguments), kept)
+    mixed = LineMixture(first.dtype, first.shape, MixtureWeights(terms, axis, rule, arguments), kept)
     return WeightedSum(first.dtype, first.shape, origin, (Change(1.0, mixed),)) if origin else mixed

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from weightsmith.storage.prefetch import Need, Prefetcher
+from weightsmith.storage.prefetch import ByteRange, Prefetcher
 from weightsmith.storage.remote import RemoteFile
 from weightsmith.tensors.boxes import Box, Shape, along, c_strides, extent, whole
 from weightsmith.tensors.stored import Stored, span
@@ -13,16 +13,16 @@ from weightsmith.tensors.tensor import Node, Tensor
 from weightsmith.tensors.views import Concatenate, Permute, Reshape, Slice, Take
 
 
-def prefetching(steps: Iterable[Iterable[Tensor]], scratch: Path | None = None) -> Prefetcher:
+def prefetch(steps: Iterable[Iterable[Tensor]], scratch: Path | None = None) -> Prefetcher:
     """Within this block the tensors should be read step by step, each from front to back. Local ones are ignored."""
     statistics: set[int] = set()
     return Prefetcher([list(_needs(step, statistics)) for step in steps], scratch)
 
 
-def _needs(tensors: Iterable[Tensor], statistics: set[int]) -> Iterator[Need]:
+def _needs(tensors: Iterable[Tensor], statistics: set[int]) -> Iterator[ByteRange]:
     seen: set[object] = set()
 
-    def visit(node: Node, shape: Shape, box: Box, once: bool) -> Iterator[Need]:
+    def visit(node: Node, shape: Shape, box: Box, once: bool) -> Iterator[ByteRange]:
         if not _is_remote(node) or id(node) in statistics:
             return
         if hasattr(node, "release"):  # a statistic (that module imports this one): it makes its own passes, once
@@ -81,8 +81,8 @@ def _around(box: Box, shape: Shape, other: Shape) -> Box:
     return (*bounds[: wide + 1], *whole(other[wide + 1 :]))
 
 
-def _need(tensor: Stored, box: Box, once: bool) -> Need:
+def _need(tensor: Stored, box: Box, once: bool) -> ByteRange:
     assert isinstance(tensor.source, RemoteFile)
     strides, width = tensor.strides or c_strides(tensor.shape), tensor.dtype.itemsize
     start = tensor.offset + width * sum(axis.start * stride for axis, stride in zip(box, strides, strict=True))
-    return Need(tensor.source, start, start + width * span(extent(box), strides), once)
+    return ByteRange(tensor.source, start, start + width * span(extent(box), strides), once)

@@ -10,9 +10,9 @@ from weightsmith.kernels.dtypes import Array
 from weightsmith.tensors.boxes import Box
 from weightsmith.tensors.statistics import Loaded, Statistic
 from weightsmith.tensors.stored import zeros
-from weightsmith.tensors.tensor import TILE, Computed, Tensor, working_dtype
+from weightsmith.tensors.tensor import TILE, Computed, Tensor, choose_working_dtype
 from weightsmith.tensors.views import permute
-from weightsmith.tensors.workers import in_order
+from weightsmith.tensors.workers import map_in_order
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Times(Computed):
 
     def compute(self, box: Box) -> Array:
         own = tuple(slice(0, 1) if size == 1 else axis for size, axis in zip(self.factor.shape, box, strict=True))
-        return np.asarray(_widened(self.inner, box) * _widened(self.factor, own), self.precision)
+        return np.asarray(_read_widened(self.inner, box) * _read_widened(self.factor, own), self.precision)
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,13 @@ class NormRatios(Statistic[Array]):
 
     def compute(self) -> Array:
         squares = np.zeros(self.norms.shape)
-        for box, part in in_order(self._squares, self.tensor.tiles()):
+        for box, part in map_in_order(self._squares, self.tensor.tiles()):
             squares[box] += part
         with np.errstate(divide="ignore", invalid="ignore"):  # the kernels report what is not finite, by name
             return np.asarray(self.norms.read(dtype=squares.dtype) / np.sqrt(squares))
 
     def _squares(self, box: Box) -> tuple[Box, Array]:
-        values = _widened(self.tensor, box)
+        values = _read_widened(self.tensor, box)
         summed = tuple(axis for axis, size in enumerate(self.norms.shape) if size == 1)
         place = tuple(slice(0, 1) if axis in summed else bounds for axis, bounds in enumerate(box))
         axes = list(range(values.ndim))
@@ -81,31 +81,31 @@ class NormRatios(Statistic[Array]):
         return place, np.expand_dims(squares, summed)
 
 
-def _widened(tensor: Tensor, box: Box) -> Array:
-    values, work = tensor.exact(box), working_dtype(tensor.precision)
+def _read_widened(tensor: Tensor, box: Box) -> Array:
+    values, work = tensor.exact(box), choose_working_dtype(tensor.precision)
     return values if values.dtype == work else backend().convert(values, work)[0]
 
 
-def low_rank(left: Tensor, right: Tensor) -> Tensor:
+def multiply_factors(left: Tensor, right: Tensor) -> Tensor:
     """The matrix product of two small tensors. Any axes before the last two are a batch."""
     assert left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-2]
-    dtype, shape = working_dtype(left.precision, right.precision), (*left.shape[:-1], right.shape[-1])
+    dtype, shape = choose_working_dtype(left.precision, right.precision), (*left.shape[:-1], right.shape[-1])
     return LowRank(dtype, shape, Loaded(left), Loaded(right)) if left.shape[-1] else zeros(dtype, shape)
 
 
-def swapped(tensor: Tensor) -> Tensor:
+def swap_last_axes(tensor: Tensor) -> Tensor:
     """With the last two axes exchanged. A low-rank product exchanges its factors, which costs nothing."""
     if isinstance(tensor, LowRank):
-        return low_rank(swapped(tensor.right.tensor), swapped(tensor.left.tensor))
+        return multiply_factors(swap_last_axes(tensor.right.tensor), swap_last_axes(tensor.left.tensor))
     *batch, rows, columns = range(len(tensor.shape))
     return permute(tensor, (*batch, columns, rows))
 
 
-def times(tensor: Tensor, factor: Tensor) -> Tensor:
+def multiply_elements(tensor: Tensor, factor: Tensor) -> Tensor:
     assert all(size in (1, full) for size, full in zip(factor.shape, tensor.shape, strict=True))
-    return Times(working_dtype(tensor.precision, factor.precision), tensor.shape, tensor, factor)
+    return Times(choose_working_dtype(tensor.precision, factor.precision), tensor.shape, tensor, factor)
 
 
 def kronecker(outer: Tensor, inner: Tensor) -> Tensor:
     shape = tuple(a * b for a, b in zip(outer.shape, inner.shape, strict=True))
-    return Kronecker(working_dtype(outer.precision, inner.precision), shape, Loaded(outer), Loaded(inner))
+    return Kronecker(choose_working_dtype(outer.precision, inner.precision), shape, Loaded(outer), Loaded(inner))

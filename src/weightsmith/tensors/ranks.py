@@ -10,8 +10,8 @@ import numpy as np
 from weightsmith.kernels.dtypes import FLOAT32, Array
 from weightsmith.tensors.boxes import Box, c_strides, tiles
 from weightsmith.tensors.statistics import Statistic
-from weightsmith.tensors.tensor import TILE, Tensor, converted
-from weightsmith.tensors.workers import in_order
+from weightsmith.tensors.tensor import TILE, Tensor, convert_values
+from weightsmith.tensors.workers import map_in_order
 
 SEGMENTS = 16  # histograms are kept for each, so the scan reads only one
 
@@ -38,7 +38,7 @@ class Cuts(Statistic[list[Cut]]):
     counts: tuple[int, ...] | Statistic[tuple[int, ...]]
 
     def compute(self) -> list[Cut]:
-        from weightsmith.kernels.merging import BINS, LOW_BITS, count_high_bits, count_low_bits
+        from weightsmith.kernels.merge_methods import BINS, LOW_BITS, count_high_bits, count_low_bits
 
         counts = self.counts.value if isinstance(self.counts, Statistic) else self.counts
         boxes = list(tiles(self.tensor.shape, TILE))
@@ -54,7 +54,7 @@ class Cuts(Statistic[list[Cut]]):
                 return own
 
             found = np.zeros((len(counters), -(-len(boxes) // length), BINS), np.uint32)
-            for number, own in enumerate(in_order(count, boxes if counters else ())):
+            for number, own in enumerate(map_in_order(count, boxes if counters else ())):
                 found[:, number // length] += own
             return found
 
@@ -75,7 +75,7 @@ class Cuts(Statistic[list[Cut]]):
         return [cuts[count] for count in counts]
 
     def _values(self, box: Box) -> Array:
-        return np.ascontiguousarray(converted(self.tensor.exact(box), FLOAT32)).reshape(-1)
+        return np.ascontiguousarray(convert_values(self.tensor.exact(box), FLOAT32)).reshape(-1)
 
     def _index_after(self, key: int, ties: int, boxes: list[Box]) -> int:
         """The flat index that follows the last of the first `ties` elements with this key."""
@@ -83,7 +83,7 @@ class Cuts(Statistic[list[Cut]]):
         def find(box: Box) -> tuple[Box, Array]:
             return box, np.flatnonzero(self._values(box).view(np.uint32) & 0x7FFFFFFF == key)
 
-        for box, found in in_order(find, boxes):
+        for box, found in map_in_order(find, boxes):
             if ties <= found.size:
                 start = sum(axis.start * step for axis, step in zip(box, c_strides(self.tensor.shape), strict=True))
                 return int(start + found[ties - 1] + 1)

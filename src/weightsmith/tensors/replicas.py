@@ -7,10 +7,10 @@ from functools import reduce
 import numpy as np
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.kernels.dtypes import Array, DType, raw_bytes
+from weightsmith.kernels.dtypes import Array, DType, as_bytes
 from weightsmith.tensors.boxes import Box
 from weightsmith.tensors.stored import constant
-from weightsmith.tensors.tensor import Computed, Tensor, converted
+from weightsmith.tensors.tensor import Computed, Tensor, convert_values
 
 
 @dataclass(frozen=True)
@@ -23,34 +23,34 @@ class Agreed(Tensor):
 
     def fetch(self, box: Box, dtype: DType | None) -> Array:
         values = self.first.exact(box)
-        if not same_bits(values, self.copy.exact(box)):
+        if not have_same_bits(values, self.copy.exact(box)):
             raise WeightsmithError(self.complaint)
-        return converted(values, dtype)
+        return convert_values(values, dtype)
 
 
 @dataclass(frozen=True)
-class Total(Computed):
+class ShareSum(Computed):
     shares: tuple[Tensor, ...]
 
     def compute(self, box: Box) -> Array:
-        return reduce(np.add, (converted(share.exact(box), self.precision) for share in self.shares))
+        return reduce(np.add, (convert_values(share.exact(box), self.precision) for share in self.shares))
 
 
-def same_bits(first: Array, second: Array) -> bool:
+def have_same_bits(first: Array, second: Array) -> bool:
     word = np.uint8 if first.nbytes % 8 else np.uint64
-    return np.array_equal(np.frombuffer(raw_bytes(first), word), np.frombuffer(raw_bytes(second), word))
+    return np.array_equal(np.frombuffer(as_bytes(first), word), np.frombuffer(as_bytes(second), word))
 
 
-def agreed(first: Tensor, copy: Tensor, complaint: str) -> Tensor:
+def require_equal(first: Tensor, copy: Tensor, complaint: str) -> Tensor:
     if (first.dtype, first.shape) != (copy.dtype, copy.shape):
         raise WeightsmithError(complaint)
     return Agreed(first.dtype, first.shape, first, copy, complaint)
 
 
-def total(shares: Sequence[Tensor]) -> Tensor:
-    return shares[0] if len(shares) == 1 else Total(shares[0].dtype, shares[0].shape, tuple(shares))
+def sum_shares(shares: Sequence[Tensor]) -> Tensor:
+    return shares[0] if len(shares) == 1 else ShareSum(shares[0].dtype, shares[0].shape, tuple(shares))
 
 
-def in_shares(tensor: Tensor, count: int) -> list[Tensor]:
+def split_into_shares(tensor: Tensor, count: int) -> list[Tensor]:
     """Small tensors whose total is exactly this one. Dividing could round, and adding +0 would change a -0."""
     return [tensor, *[constant(np.full(tensor.shape, -0.0, tensor.dtype))] * (count - 1)]

@@ -16,8 +16,8 @@ from weightsmith.kernels.dtypes import FLOAT32, FLOAT64, Array, DType
 from weightsmith.tensors.boxes import Box
 from weightsmith.tensors.statistics import Statistic
 from weightsmith.tensors.sums import measuring
-from weightsmith.tensors.tensor import Computed, NotFiniteError, Tensor, working_dtype
-from weightsmith.tensors.workers import in_order
+from weightsmith.tensors.tensor import Computed, NotFiniteError, Tensor, choose_working_dtype
+from weightsmith.tensors.workers import map_in_order
 
 SLAB = 512  # rows read at a time, and the width of the strips of the Gram matrix that threads share out
 TOLERANCE = 1e-8  # on the residual of the eigenvectors, as a share of the largest eigenvalue
@@ -51,12 +51,12 @@ class TopSingular(Statistic[tuple[Array, ...]]):
         quick = min(self.matrix.shape) >= LANCZOS_PAYS * (self.rank + SPARE) and self.matrix.precision != FLOAT64
         import_module("scipy.linalg")  # it brings a BLAS of its own, which can be limited only once it is loaded
         with _one_at_a_time, threadpool_limits(1, "blas"):
-            basis = _by_lanczos(_gram(self.matrix, long_axis, FLOAT32), self.rank) if quick else None
+            basis = _solve_by_lanczos(_compute_gram(self.matrix, long_axis, FLOAT32), self.rank) if quick else None
             if basis is None:
-                basis = _by_lapack(_gram(self.matrix, long_axis, FLOAT64), self.rank)
+                basis = _solve_by_lapack(_compute_gram(self.matrix, long_axis, FLOAT64), self.rank)
         if basis is None:
             raise WeightsmithError(f"The SVD of a matrix of shape {list(self.matrix.shape)} did not converge.")
-        projected = np.concatenate([backend().matmul(slab, basis) for slab in _slabs(self.matrix, long_axis)])
+        projected = np.concatenate([backend().matmul(slab, basis) for slab in _read_slabs(self.matrix, long_axis)])
         long, values, turn = np.linalg.svd(projected, full_matrices=False)
         short, values, long = basis @ turn[: self.rank].T, values[: self.rank], long[:, : self.rank]
         signs = np.sign(short[np.abs(short).argmax(0), range(self.rank)])  # signs that no solver's whim decides
@@ -64,7 +64,7 @@ class TopSingular(Statistic[tuple[Array, ...]]):
         return (short, values, long.T) if long_axis else (long, values, short.T)
 
 
-def _by_lanczos(gram: Array, rank: int) -> Array | None:
+def _solve_by_lanczos(gram: Array, rank: int) -> Array | None:
     from scipy.linalg.blas import ssymv, ssyrk
     from scipy.linalg.lapack import spotrf
     from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
@@ -87,7 +87,7 @@ def _by_lanczos(gram: Array, rank: int) -> Array | None:
     return None if indefinite else np.linalg.qr(vectors.astype(FLOAT64))[0]
 
 
-def _by_lapack(gram: Array, rank: int) -> Array | None:
+def _solve_by_lapack(gram: Array, rank: int) -> Array | None:
     from scipy.linalg import LinAlgError, eigh
     from scipy.linalg.blas import dsymm
 
@@ -108,12 +108,12 @@ def _by_lapack(gram: Array, rank: int) -> Array | None:
     return np.asarray(vectors)
 
 
-def _gram(matrix: Tensor, long_axis: int, dtype: DType) -> Array:
+def _compute_gram(matrix: Tensor, long_axis: int, dtype: DType) -> Array:
     """Its lower triangle, in Fortran order."""
     size = matrix.shape[1 - long_axis]
     gram = np.zeros((size, size), dtype, order="F")
-    for slab in _slabs(matrix, long_axis, dtype):
-        list(in_order(partial(_add_strip, gram, slab), range(0, size, SLAB)))
+    for slab in _read_slabs(matrix, long_axis, dtype):
+        list(map_in_order(partial(_add_strip, gram, slab), range(0, size, SLAB)))
     return gram
 
 
@@ -135,11 +135,11 @@ class LeadingQR(Statistic[tuple[Array, ...]]):
 
     def compute(self) -> tuple[Array, ...]:
         basis = np.linalg.qr(self.matrix.read((slice(None), slice(self.rank)), FLOAT64))[0]
-        slabs = enumerate(_slabs(self.matrix, 0))
+        slabs = enumerate(_read_slabs(self.matrix, 0))
         return basis, np.asarray(sum(basis[i * SLAB : (i + 1) * SLAB].T @ slab for i, slab in slabs))
 
 
-def _slabs(matrix: Tensor, axis: int, dtype: DType = FLOAT64) -> Iterator[Array]:
+def _read_slabs(matrix: Tensor, axis: int, dtype: DType = FLOAT64) -> Iterator[Array]:
     """Runs of slices along an axis, which becomes their first."""
     for start in range(0, matrix.shape[axis], SLAB):
         with measuring(None):
@@ -158,15 +158,15 @@ class Factor(Computed):
         return self.factors.value[self.index][box].astype(self.precision)
 
 
-def top_singular(matrix: Tensor, rank: int) -> Singular:
+def compute_top_singular(matrix: Tensor, rank: int) -> Singular:
     """The largest singular triplets; fewer than `rank` if the matrix is smaller than that."""
     (rows, columns), rank = matrix.shape, min(rank, *matrix.shape)
-    dtype, solved = working_dtype(matrix.dtype), TopSingular(matrix, rank)
+    dtype, solved = choose_working_dtype(matrix.dtype), TopSingular(matrix, rank)
     shapes = (rows, rank), (rank,), (rank, columns)
     return Singular(*(Factor(dtype, shape, solved, index) for index, shape in enumerate(shapes)))
 
 
-def leading_qr(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+def compute_leading_qr(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     (rows, columns), rank = matrix.shape, min(rank, *matrix.shape)
-    dtype, solved = working_dtype(matrix.dtype), LeadingQR(matrix, rank)
+    dtype, solved = choose_working_dtype(matrix.dtype), LeadingQR(matrix, rank)
     return Factor(dtype, (rows, rank), solved, 0), Factor(dtype, (rank, columns), solved, 1)

@@ -7,11 +7,11 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from weightsmith.kernels.dtypes import FLOAT64, Array, DType, raw_bytes
+from weightsmith.kernels.dtypes import FLOAT64, Array, DType, as_bytes
 from weightsmith.tensors.boxes import Box
-from weightsmith.tensors.prefetching import prefetching
-from weightsmith.tensors.tensor import Computed, Node, Tensor, working_dtype
-from weightsmith.tensors.workers import in_order
+from weightsmith.tensors.prefetching import prefetch
+from weightsmith.tensors.tensor import Computed, Node, Tensor, choose_working_dtype
+from weightsmith.tensors.workers import map_in_order
 
 Value = TypeVar("Value")
 
@@ -22,7 +22,7 @@ class Statistic(Node, ABC, Generic[Value]):
 
     @abstractmethod
     def compute(self) -> Value:
-        """Use `in_order` over tiles to spread the work."""
+        """Use `map_in_order` over tiles to spread the work."""
 
     @property
     def value(self) -> Value:
@@ -40,11 +40,11 @@ class Statistic(Node, ABC, Generic[Value]):
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
-def statistics_of(node: Node) -> list[Statistic[Any]]:
+def list_statistics(node: Node) -> list[Statistic[Any]]:
     """Every statistic that a node needs, each after those that it needs itself."""
     memo = vars(node)  # remembered, since the experts of a layer can share one large graph
     if "_needs" not in memo:
-        memo["_needs"] = tuple(dict.fromkeys(need for source in node.inputs for need in statistics_of(source)))
+        memo["_needs"] = tuple(dict.fromkeys(need for source in node.inputs for need in list_statistics(source)))
     return [*memo["_needs"], node] if isinstance(node, Statistic) else list(memo["_needs"])
 
 
@@ -55,7 +55,7 @@ class Loaded(Statistic[Array]):
     tensor: Tensor
 
     def compute(self) -> Array:
-        return np.ascontiguousarray(self.tensor.read(dtype=working_dtype(self.tensor.precision)))
+        return np.ascontiguousarray(self.tensor.read(dtype=choose_working_dtype(self.tensor.precision)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ class AxisMean(Statistic[Array]):
     def compute(self) -> Array:
         shape, axis = self.tensor.shape, self.axis
         total = np.zeros((*shape[:axis], 1, *shape[axis + 1 :]))
-        for box, part in in_order(self._sum, self.tensor.tiles()):
+        for box, part in map_in_order(self._sum, self.tensor.tiles()):
             total[(*box[:axis], slice(None), *box[axis + 1 :])] += part
         return total / shape[axis]
 
@@ -86,13 +86,13 @@ class Broadcast(Computed):
         return np.broadcast_to(self.statistic.value, self.shape)[box].astype(self.precision)
 
 
-def mean_slices(tensor: Tensor, axis: int, count: int) -> Tensor:
+def repeat_mean(tensor: Tensor, axis: int, count: int) -> Tensor:
     """`count` copies of the tensor's mean row (or other slice along `axis`)."""
     shape = (*tensor.shape[:axis], count, *tensor.shape[axis + 1 :])
     return Broadcast(tensor.dtype, shape, AxisMean(tensor, axis))
 
 
-def same_values(first: Tensor, second: Tensor, dtype: DType | None = None) -> bool:
+def are_equal(first: Tensor, second: Tensor, dtype: DType | None = None) -> bool:
     """Whether both give the same bytes in `dtype` (by default the first's). Stops at the first difference."""
     if first.shape != second.shape:
         return False
@@ -101,14 +101,14 @@ def same_values(first: Tensor, second: Tensor, dtype: DType | None = None) -> bo
     dtype = first.dtype if dtype is None else dtype
 
     def same(box: Box) -> bool:
-        return raw_bytes(first.read(box, dtype)).tobytes() == raw_bytes(second.read(box, dtype)).tobytes()
+        return as_bytes(first.read(box, dtype)).tobytes() == as_bytes(second.read(box, dtype)).tobytes()
 
     boxes = first.tiles()
     try:
         if not same(next(boxes)):  # usually settled here, before anything is fetched ahead
             return False
-        with prefetching([[first, second]]):
+        with prefetch([[first, second]]):
             return all(map(same, boxes))
     finally:
-        for statistic in (*statistics_of(first), *statistics_of(second)):
+        for statistic in (*list_statistics(first), *list_statistics(second)):
             statistic.release()

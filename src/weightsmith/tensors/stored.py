@@ -8,7 +8,7 @@ import numpy as np
 from weightsmith.kernels.dtypes import Array, DType
 from weightsmith.storage.source import Source, memory_file
 from weightsmith.tensors.boxes import Box, Shape, along, c_strides, extent, whole
-from weightsmith.tensors.tensor import TILE, Tensor, converted
+from weightsmith.tensors.tensor import TILE, Tensor, convert_values
 
 LARGEST_VIEW = 8 << 20  # bytes; mapped pages count as resident
 STRIDED_TILE = 4 * TILE  # each tile of a transposed tensor sweeps all of it, so take few and large ones
@@ -34,10 +34,10 @@ class Stored(Tensor):
         start = self.offset + self.dtype.itemsize * sum(a.start * s for a, s in zip(box, strides, strict=True))
         if is_contiguous(shape, strides):
             data = self.source.read(start, math.prod(shape) * self.dtype.itemsize)
-            return converted(data.view(self.dtype).reshape(shape), dtype)
+            return convert_values(data.view(self.dtype).reshape(shape), dtype)
         out = np.empty(shape, f"V{self.dtype.itemsize}")
         self._gather(out, start, strides)
-        return converted(out.view(self.dtype), dtype)
+        return convert_values(out.view(self.dtype), dtype)
 
     def _gather(self, out: Array, start: int, strides: Shape) -> None:
         width = self.dtype.itemsize
@@ -53,7 +53,7 @@ class Stored(Tensor):
             self._gather(part, start + first * strides[axis] * width, strides)
 
 
-def strided(dtype: DType, shape: Shape, source: Source, offset: int, strides: Shape) -> Stored:
+def make_strided(dtype: DType, shape: Shape, source: Source, offset: int, strides: Shape) -> Stored:
     return Stored(dtype, shape, source, offset, None if is_contiguous(shape, strides) else strides)
 
 
@@ -63,7 +63,7 @@ def constant(values: Array) -> Stored:
 
 
 def zeros(dtype: DType, shape: Shape) -> Stored:
-    return strided(dtype, shape, memory_file("zeros", bytes(dtype.itemsize)), 0, (0,) * len(shape))
+    return make_strided(dtype, shape, memory_file("zeros", bytes(dtype.itemsize)), 0, (0,) * len(shape))
 
 
 def is_contiguous(shape: Shape, strides: Shape) -> bool:

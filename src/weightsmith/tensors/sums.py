@@ -12,7 +12,7 @@ from weightsmith.kernels.backend import backend
 from weightsmith.kernels.dtypes import Array, DType
 from weightsmith.tensors.boxes import Box
 from weightsmith.tensors.stored import zeros
-from weightsmith.tensors.tensor import NotFiniteError, Tensor, working_dtype
+from weightsmith.tensors.tensor import NotFiniteError, Tensor, choose_working_dtype
 from weightsmith.tensors.views import cast
 
 Weight = Fraction | float
@@ -66,7 +66,7 @@ class WeightedSum(Tensor):
 
     @cached_property
     def precision(self) -> DType:
-        return working_dtype(self.dtype, *(operand.precision for operand in self.operands))
+        return choose_working_dtype(self.dtype, *(operand.precision for operand in self.operands))
 
     def fetch(self, box: Box, dtype: DType | None) -> Array:
         values: dict[int, Array] = {}
@@ -86,7 +86,7 @@ class WeightedSum(Tensor):
         return out
 
 
-def updated(anchor: Tensor, changes: Iterable[Change]) -> Tensor:
+def add_changes(anchor: Tensor, changes: Iterable[Change]) -> Tensor:
     """The anchor plus the changes, in the anchor's dtype."""
     if not (changes := tuple(change for change in changes if change.weight)):
         return anchor
@@ -96,24 +96,24 @@ def updated(anchor: Tensor, changes: Iterable[Change]) -> Tensor:
     return WeightedSum(anchor.dtype, anchor.shape, anchor, changes)
 
 
-def weighted_sum(terms: Iterable[tuple[Weight, Tensor]], dtype: DType) -> Tensor:
+def sum_weighted(terms: Iterable[tuple[Weight, Tensor]], dtype: DType) -> Tensor:
     """`sum(weight * tensor)`, regrouped into one anchor and differences between the tensors."""
     weights: dict[Tensor, Weight] = {}
     for weight, tensor in terms:
         count, known = len(weights), weights.setdefault(tensor, weight)
         if len(weights) == count:
-            weights[tensor] = exactly(known) + exactly(weight)
+            weights[tensor] = to_fraction(known) + to_fraction(weight)
     tensors = list(weights)
     shape = tensors[0].shape
     assert all(tensor.shape == shape for tensor in tensors)
     anchor, pairs = _regroup(tuple(weights.values()))
     changes = tuple(Change(w, tensors[plus], None if minus is None else tensors[minus]) for w, plus, minus in pairs)
     if anchor is not None:
-        return cast(updated(tensors[anchor], changes), dtype)
+        return cast(add_changes(tensors[anchor], changes), dtype)
     return WeightedSum(dtype, shape, None, changes) if changes else zeros(dtype, shape)
 
 
-def exactly(weight: Weight) -> Fraction:
+def to_fraction(weight: Weight) -> Fraction:
     """The decimal that was written, so that 0.1 + 0.2 + 0.7 is 1."""
     return Fraction(str(weight))
 
@@ -121,7 +121,7 @@ def exactly(weight: Weight) -> Fraction:
 @lru_cache(maxsize=256)
 def _regroup(weights: tuple[Weight, ...]) -> tuple[int | None, list[tuple[float, int, int | None]]]:
     """Take the total out of one weight, then pair what is positive with what is negative."""
-    left = [exactly(weight) for weight in weights]
+    left = [to_fraction(weight) for weight in weights]
     total = sum(left, Fraction())
     main = left.index(total) if total in left else next(i for i, weight in enumerate(left) if weight)
     left[main] -= total

@@ -12,7 +12,7 @@ import numpy as np
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.backend import backend
 from weightsmith.kernels.dtypes import FLOAT32, FLOAT64, FLOATS, Array, DType
-from weightsmith.tensors.boxes import Box, Shape, bounded, extent, tiles
+from weightsmith.tensors.boxes import Box, Shape, clip_box, extent, tiles
 
 TILE = 1 << 20  # elements: few enough to stay in cache, and enough to hide Python's overhead
 
@@ -31,15 +31,15 @@ class Node:
 
     @cached_property
     def inputs(self) -> tuple["Node", ...]:
-        return tuple(_nodes(tuple(getattr(self, field.name) for field in fields(self))))
+        return tuple(_find_nodes(tuple(getattr(self, field.name) for field in fields(self))))
 
 
-def _nodes(value: object) -> Iterator[Node]:
+def _find_nodes(value: object) -> Iterator[Node]:
     if isinstance(value, Node):
         yield value
     elif isinstance(value, tuple):
         for item in value:
-            yield from _nodes(item)
+            yield from _find_nodes(item)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Tensor(Node, ABC):
 
     def read(self, box: Box = (), dtype: Any = None) -> Array:
         """The values in a box (by default all), rounded once to `dtype` (by default the tensor's own)."""
-        box, dtype = bounded(box, self.shape), self.dtype if dtype is None else np.dtype(dtype)
+        box, dtype = clip_box(box, self.shape), self.dtype if dtype is None else np.dtype(dtype)
         if 0 in extent(box):
             return np.empty(extent(box), dtype)
         values = self.fetch(box, dtype)
@@ -74,7 +74,7 @@ class Tensor(Node, ABC):
     def precision(self) -> DType:
         """A dtype that holds the values without rounding them."""
         precisions = {operand.precision for operand in self.operands} or {self.dtype}
-        return precisions.pop() if len(precisions) == 1 else working_dtype(*precisions)
+        return precisions.pop() if len(precisions) == 1 else choose_working_dtype(*precisions)
 
     @cached_property
     def computed(self) -> bool:
@@ -123,14 +123,14 @@ class Computed(Tensor):
 
     @cached_property
     def precision(self) -> DType:
-        return working_dtype(self.dtype, *(operand.precision for operand in self.operands))
+        return choose_working_dtype(self.dtype, *(operand.precision for operand in self.operands))
 
 
-def working_dtype(*dtypes: DType) -> DType:
+def choose_working_dtype(*dtypes: DType) -> DType:
     return FLOAT64 if FLOAT64 in dtypes else FLOAT32
 
 
-def converted(values: Array, dtype: DType | None) -> Array:
+def convert_values(values: Array, dtype: DType | None) -> Array:
     """Stored values in another dtype. NaN and Inf pass through, but none may be made."""
     if dtype is None or dtype == values.dtype:
         return values

@@ -10,9 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from weightsmith.kernels.dtypes import Array, DType
-from weightsmith.tensors.boxes import Box, Shape, along, bounded, c_strides, extent, whole
-from weightsmith.tensors.stored import STRIDED_TILE, Stored, strided
-from weightsmith.tensors.tensor import TILE, Tensor, converted
+from weightsmith.tensors.boxes import Box, Shape, along, c_strides, clip_box, extent, whole
+from weightsmith.tensors.stored import STRIDED_TILE, Stored, make_strided
+from weightsmith.tensors.tensor import TILE, Tensor, convert_values
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Rounded(Tensor):
         return self.dtype
 
     def fetch(self, box: Box, dtype: DType | None) -> Array:
-        return converted(self.inner.fetch(box, self.dtype), dtype)
+        return convert_values(self.inner.fetch(box, self.dtype), dtype)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Reshape(Tensor):
             halves = along(box, axis, first, middle), along(box, axis, middle, last)
             return np.concatenate([self.fetch(half, dtype) for half in halves], axis)
         parts = [self.inner.fetch(part, dtype).reshape(-1) for part in _run(self.inner.shape, start, stop)]
-        run = np.ascontiguousarray(_joined(parts, 0))
+        run = np.ascontiguousarray(_join(parts, 0))
         data = run.view(np.uint8).data
         return np.ndarray(shape, run.dtype, data, 0, [stride * run.itemsize for stride in strides])
 
@@ -119,8 +119,8 @@ class Concatenate(Tensor):
         for index in range(bisect_right(edges, start) - 1, bisect_right(edges, stop - 1)):
             first, last = max(start, edges[index]) - edges[index], min(stop, edges[index + 1]) - edges[index]
             piece = self.parts[index].fetch(along(box, self.axis, first, last), dtype)
-            pieces.append(converted(piece, self.precision) if dtype is None else piece)
-        return _joined(pieces, self.axis)
+            pieces.append(convert_values(piece, self.precision) if dtype is None else piece)
+        return _join(pieces, self.axis)
 
 
 @dataclass(frozen=True)
@@ -133,10 +133,10 @@ class Take(Tensor):
         wanted, order = np.unique(np.frombuffer(self.indices, np.int64)[box[self.axis]], return_inverse=True)
         runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
         pieces = [self.inner.fetch(along(box, self.axis, int(r[0]), int(r[-1]) + 1), dtype) for r in runs]
-        return _joined(pieces, self.axis).take(order, self.axis)
+        return _join(pieces, self.axis).take(order, self.axis)
 
 
-def _joined(pieces: list[Array], axis: int) -> Array:
+def _join(pieces: list[Array], axis: int) -> Array:
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)
 
 
@@ -144,13 +144,13 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
     return tensor if tensor.dtype == dtype else Cast(dtype, tensor.shape, tensor)
 
 
-def rounded(tensor: Tensor, dtype: DType) -> Tensor:
+def round_to(tensor: Tensor, dtype: DType) -> Tensor:
     return cast(tensor, dtype) if tensor.precision == dtype else Rounded(dtype, tensor.shape, tensor)
 
 
 def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
     """`tensor[start:stop]` along one axis."""
-    box = bounded(along(whole(tensor.shape), axis, start, stop), tensor.shape)
+    box = clip_box(along(whole(tensor.shape), axis, start, stop), tensor.shape)
     if extent(box) == tensor.shape:
         return tensor
     return Slice(tensor.dtype, extent(box), tensor, tuple(bounds.start for bounds in box))
@@ -162,7 +162,7 @@ def permute(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     shape = tuple(tensor.shape[axis] for axis in axes)
     if isinstance(tensor, Stored):
         strides = tensor.strides or c_strides(tensor.shape)
-        return strided(tensor.dtype, shape, tensor.source, tensor.offset, tuple(strides[a] for a in axes))
+        return make_strided(tensor.dtype, shape, tensor.source, tensor.offset, tuple(strides[a] for a in axes))
     if isinstance(tensor, Permute):
         return permute(tensor.inner, [tensor.axes[axis] for axis in axes])
     return Permute(tensor.dtype, shape, tensor, tuple(axes))

@@ -19,15 +19,15 @@ MOST_THREADS_BY_DEFAULT = 8  # more only add memory: one file is written no fast
 _pool: ContextVar[tuple[ThreadPoolExecutor, int] | None] = ContextVar("pool", default=None)
 
 
-def default_threads() -> int:
+def count_default_threads() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(usable, MOST_THREADS_BY_DEFAULT)
 
 
 @contextmanager
 def workers(threads: int | None = None) -> Iterator[None]:
-    """Within this block, `in_order` called from this thread runs in parallel."""
-    threads = threads or default_threads()
+    """Within this block, `map_in_order` called from this thread runs in parallel."""
+    threads = threads or count_default_threads()
     # Once it has freed a block this large, glibc reuses smaller ones instead of mapping fresh pages for each.
     np.empty(24 << 20, np.uint8)
     pool = ThreadPoolExecutor(threads, "weightsmith")
@@ -40,7 +40,7 @@ def workers(threads: int | None = None) -> Iterator[None]:
         pool.shutdown(cancel_futures=True)
 
 
-def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map`, a few items ahead. Inside a worker it runs in place, so nested use cannot deadlock."""
     if not (current := _pool.get()):
         yield from map(function, items)

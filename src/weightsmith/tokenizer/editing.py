@@ -27,7 +27,7 @@ def with_tokens(files: SideFiles, vocabulary: Vocabulary, tokens: Mapping[int, T
     if not tokens:
         return files
     old = {id: vocabulary.tokens[id] for id in tokens if id in vocabulary.tokens}
-    files = _renamed(files, {text: tokens[id].text for id, text in old.items() if text != tokens[id].text})
+    files = _rename_tokens(files, {text: tokens[id].text for id, text in old.items() if text != tokens[id].text})
     entries = {id: {"content": token.text, **token.flags} for id, token in sorted(tokens.items())}
     if TOKENIZER in files:
         contents = files.json(TOKENIZER)
@@ -38,7 +38,7 @@ def with_tokens(files: SideFiles, vocabulary: Vocabulary, tokens: Mapping[int, T
         files = files.with_json(TOKENIZER, contents | {"added_tokens": [added[id] for id in sorted(added)]})
     if decoder := files.json(TOKENIZER_CONFIG).get("added_tokens_decoder"):
         decoder |= {str(id): entry for id, entry in entries.items()}
-        files = files.patched(TOKENIZER_CONFIG, {"added_tokens_decoder": decoder})
+        files = files.patch(TOKENIZER_CONFIG, {"added_tokens_decoder": decoder})
     if ADDED_TOKENS in files or TOKENIZER not in files:
         listed = files.json(ADDED_TOKENS) | {token.text: id for id, token in tokens.items() if id not in old}
         files = files.with_json(ADDED_TOKENS, listed)
@@ -50,7 +50,7 @@ def with_tokens(files: SideFiles, vocabulary: Vocabulary, tokens: Mapping[int, T
     return files
 
 
-def _renamed(files: SideFiles, names: Mapping[str, str]) -> SideFiles:
+def _rename_tokens(files: SideFiles, names: Mapping[str, str]) -> SideFiles:
     def swap(value: Any) -> Any:
         if isinstance(value, dict):
             return {swap(key): swap(inner) for key, inner in value.items()}
@@ -63,18 +63,18 @@ def _renamed(files: SideFiles, names: Mapping[str, str]) -> SideFiles:
             files = files.with_json(name, swap(files.json(name)))
         elif name == "vocab.txt":
             lines = (swap(line.decode()) + "\n" for line in files[name].contents().splitlines())
-            files = files.adding({name: memory_file(name, "".join(lines).encode())})
+            files = files.with_files({name: memory_file(name, "".join(lines).encode())})
         elif name in SENTENCEPIECE_FILES and files[name].head(1) == b"\n":  # tiktoken's files share the name
             from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
             model = ModelProto.FromString(files[name].contents())
             for piece in model.pieces:
                 piece.piece = swap(piece.piece)
-            files = files.adding({name: memory_file(name, model.SerializeToString())})
+            files = files.with_files({name: memory_file(name, model.SerializeToString())})
     return files
 
 
-def special_token(files: SideFiles, role: str) -> str | None:
+def read_special_token(files: SideFiles, role: str) -> str | None:
     """The text of `eos_token`, `pad_token` and the like."""
     token = files.json(TOKENIZER_CONFIG).get(role) or files.json(SPECIAL_TOKENS).get(role)
     text = token.get("content") if isinstance(token, dict) else token
@@ -82,15 +82,15 @@ def special_token(files: SideFiles, role: str) -> str | None:
 
 
 def with_special_token(files: SideFiles, role: str, text: str | list[str]) -> SideFiles:
-    if text == special_token(files, role):
+    if text == read_special_token(files, role):
         return files
     settings = files.json(TOKENIZER_CONFIG) | {role: text}
-    return files.with_json(TOKENIZER_CONFIG, settings).patched(SPECIAL_TOKENS, {role: text})
+    return files.with_json(TOKENIZER_CONFIG, settings).patch(SPECIAL_TOKENS, {role: text})
 
 
 def with_token_id(files: SideFiles, key: str, id: int | list[int]) -> SideFiles:
     """Set `eos_token_id` or the like in both configs."""
-    return files.with_setting(key, id).patched(GENERATION_CONFIG, {key: id})
+    return files.with_setting(key, id).patch(GENERATION_CONFIG, {key: id})
 
 
 def with_ids_moved(files: SideFiles, old: Vocabulary, new: Vocabulary) -> SideFiles:

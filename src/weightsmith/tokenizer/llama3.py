@@ -22,7 +22,7 @@ _VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
 _LETTERS = {byte: 256 + index for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
 
 
-def llama3_tokenizer(ranks: Source, settings: Mapping[str, Any]) -> Source:
+def build_llama3_tokenizer(ranks: Source, settings: Mapping[str, Any]) -> Source:
     from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
     vocab = _read_ranks(ranks)
@@ -33,7 +33,7 @@ def llama3_tokenizer(ranks: Source, settings: Mapping[str, Any]) -> Source:
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(WORDS), "isolated"), to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    special = _special_tokens(len(vocab), settings.get("added_tokens_decoder"))
+    special = _list_special_tokens(len(vocab), settings.get("added_tokens_decoder"))
     tokenizer.add_special_tokens(special)
     before = special[:1] if settings.get("add_bos_token", True) else []
     after = special[1:2] if settings.get("add_eos_token") else []
@@ -59,7 +59,7 @@ def _read_ranks(ranks: Source) -> dict[str, int]:
     return vocab
 
 
-def _special_tokens(first_id: int, listed: Any) -> list[str]:
+def _list_special_tokens(first_id: int, listed: Any) -> list[str]:
     """The release's own, under the names that the settings give them where they do."""
     reserved = (f"reserved_special_token_{number}" for number in range(SPECIAL_COUNT))
     usual = [f"<|{_NAMED.get(index) or next(reserved)}|>" for index in range(SPECIAL_COUNT)]

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import xxhash
 
 from weightsmith import limits
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.sidefiles import SideFiles
 
 TOKENIZER = "tokenizer.json"
@@ -72,11 +72,11 @@ def is_reserved(text: str) -> bool:
     return len(text) < 100 and bool(_RESERVED.fullmatch(text))
 
 
-def token_flags(given: Mapping[str, Any]) -> dict[str, bool]:
+def read_token_flags(given: Mapping[str, Any]) -> dict[str, bool]:
     return {flag: bool(given.get(flag)) for flag in _FLAGS}
 
 
-def tokenizer_files(files: SideFiles) -> SideFiles:
+def select_tokenizer_files(files: SideFiles) -> SideFiles:
     return SideFiles({name: file for name, file in files.items() if _TOKENIZER_FILE.fullmatch(name)})
 
 
@@ -126,7 +126,7 @@ def _parse(files: SideFiles, name: str, listed: Mapping[str, int], decoder: Mapp
     if set(map(type, tokens)) != {int} or set(map(type, tokens.values())) != {str} or min(tokens) < 0:
         raise ValueError
     limits.TOKEN_ID.check(max(tokens), files[name].label)
-    return Vocabulary(tokens, {token["content"]: token_flags(token) for token in added.values()})
+    return Vocabulary(tokens, {token["content"]: read_token_flags(token) for token in added.values()})
 
 
 def check_ids_are_listed(files: SideFiles) -> None:
@@ -141,6 +141,6 @@ def check_ids_are_listed(files: SideFiles) -> None:
     if unlisted or (TOKENIZER not in files and files.setting("model_type") in _RENUMBERED):
         file = next(files[name] for name in VOCABULARY_FILES if name in files)
         raise WeightsmithError(
-            f"{file.label} does not give the ids of all its tokens ({listing(unlisted) or 'they are set on loading'}). "
+            f"{file.label} does not give the ids of all its tokens ({abridge(unlisted) or 'they are set on loading'}). "
             "Load the tokenizer in transformers and write it back with `save_pretrained`, which records them."
         )

@@ -3,13 +3,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 import weightsmith as ws
-from weightsmith.cli.writing import Output, Writer, writing
+from weightsmith.cli.saving import Output, Saver, add_save_options
 from weightsmith.operations.arithmetic.expression import NAME, check_names, parse_expression
 
 
-@writing
+@add_save_options
 def command(
-    writer: Writer,
+    saver: Saver,
     expression: Annotated[
         str, Argument(help='For example "bio + 0.8*(chat - base)". Bracket one that starts with a minus.')
     ],
@@ -36,4 +36,4 @@ def command(
         locations[name] = location
     check_names(parse_expression(expression), locations)  # before anything is downloaded
     opened = {name: ws.open(location) for name, location in locations.items()}
-    writer.save(ws.calc(expression, opened, files_from=files_from, exclude=exclude or ()), output)
+    saver.save(ws.calc(expression, opened, files_from=files_from, exclude=exclude or ()), output)

@@ -3,12 +3,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 import weightsmith as ws
-from weightsmith.cli.writing import Output, Writer, writing
+from weightsmith.cli.saving import Output, Saver, add_save_options
 
 
-@writing
+@add_save_options
 def command(
-    writer: Writer,
+    saver: Saver,
     subject: Annotated[str, Argument(help="The model that should learn to chat.")],
     chat: Annotated[str, Option(metavar="MODEL", help="A chat model that was tuned from the base.")],
     base: Annotated[str, Option(metavar="MODEL", help="The model that both descend from.")],
@@ -31,4 +31,4 @@ def command(
         exclude=exclude or (),
         chat_token_rows=chat_token_rows,
     )
-    writer.save(model, output)
+    saver.save(model, output)

@@ -3,12 +3,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 import weightsmith as ws
-from weightsmith.cli.writing import Output, Writer, writing
+from weightsmith.cli.saving import Output, Saver, add_save_options
 
 
-@writing
+@add_save_options
 def command(
-    writer: Writer,
+    saver: Saver,
     model: Annotated[str, Argument(help="The model to convert.")],
     output: Output,
     to: Annotated[str, Option(metavar="FORMAT", help="hf, deepspeed or paddle.")] = "hf",
@@ -22,10 +22,10 @@ def command(
     ] = None,
 ) -> None:
     """Write a model in another format or dtype, or for other parallel degrees."""
-    from weightsmith.api.model import stored_checkpoint_of
-    from weightsmith.history import origins
+    from weightsmith.api.model import to_stored_checkpoint
+    from weightsmith.history import list_origins
 
     source = ws.open(model, config=config, layout=layout)
-    if layout and to != "deepspeed" and origins(stored_checkpoint_of(source).history)[0].format == "deepspeed":
+    if layout and to != "deepspeed" and list_origins(to_stored_checkpoint(source).history)[0].format == "deepspeed":
         layout = None  # it described the input
-    writer.save(ws.convert(source, to=to, pp=pp, tp=tp, layout=layout), output)
+    saver.save(ws.convert(source, to=to, pp=pp, tp=tp, layout=layout), output)

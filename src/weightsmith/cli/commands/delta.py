@@ -4,20 +4,20 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 import weightsmith as ws
-from weightsmith.cli.writing import Output, Writer, writing
+from weightsmith.cli.saving import Output, Saver, add_save_options
 
 command = Typer(help="Ship a fine-tune as its difference from a base, or restore it.", no_args_is_help=True)
 
 
-class Format(str, Enum):
+class DeltaFormat(str, Enum):
     EXACT = "exact"
     ADDITIVE = "additive"
 
 
 @command.command()
-@writing
+@add_save_options
 def make(
-    writer: Writer,
+    saver: Saver,
     base: Annotated[str, Argument(help="The model that people already have.")],
     target: Annotated[str, Argument(help="The model that was tuned from it.")],
     output: Annotated[
@@ -25,17 +25,18 @@ def make(
         Option("--output", "-o", metavar="OUT", help="A folder. An additive delta can be one .safetensors file."),
     ],
     format: Annotated[
-        Format, Option(help="exact is compressed and restores every bit; additive is TARGET - BASE, as in FastChat.")
-    ] = Format.EXACT,
+        DeltaFormat,
+        Option(help="exact is compressed and restores every bit; additive is TARGET - BASE, as in FastChat."),
+    ] = DeltaFormat.EXACT,
 ) -> None:
     """Write the delta that turns BASE into TARGET."""
-    writer.save(ws.make_delta(ws.open(base), ws.open(target), format=format.value, dtype=writer.dtype), output)
+    saver.save(ws.make_delta(ws.open(base), ws.open(target), format=format.value, dtype=saver.dtype), output)
 
 
 @command.command()
-@writing
+@add_save_options
 def apply(
-    writer: Writer,
+    saver: Saver,
     base: Annotated[str, Argument(help="The model that the delta was made from.")],
     delta: Annotated[str, Argument(help="An exact delta, or an additive one such as Vicuna's.")],
     output: Output,
@@ -49,4 +50,4 @@ def apply(
     ] = None,
 ) -> None:
     """Restore a model from its base and its delta."""
-    writer.save(ws.apply_delta(ws.open(base), ws.open(delta), subtracted_twice=subtracted_twice), output)
+    saver.save(ws.apply_delta(ws.open(base), ws.open(delta), subtracted_twice=subtracted_twice), output)

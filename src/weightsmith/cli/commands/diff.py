@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 import weightsmith as ws
-from weightsmith.cli.summary import note_line
+from weightsmith.cli.summary import format_note
 from weightsmith.cli.tables import show_table
-from weightsmith.cli.terminal import progress_bar, say, show, show_json
-from weightsmith.errors import listing, printable
-from weightsmith.reports.folding import folded
+from weightsmith.cli.terminal import say, show, show_json, show_progress
+from weightsmith.errors import abridge, escape
+from weightsmith.reports.folding import fold_names
 from weightsmith.reports.wording import cosine, figure, percent, setting
 
 if TYPE_CHECKING:
@@ -30,9 +30,9 @@ def command(
     threads: Annotated[int | None, Option(metavar="N", help="By default one per core, up to 8.")] = None,
 ) -> None:
     """Show how two models differ. Exit status 1 if they do."""
-    page = None if html is None else _page_path(html)
+    page = None if html is None else _check_page_path(html)
     sides = ws.open(a, config=config, layout=layout, stream=stream), ws.open(b, layout=layout, stream=stream)
-    with progress_bar("Comparing", quiet) as progress:
+    with show_progress("Comparing", quiet) as progress:
         result = ws.diff(*sides, tolerance=tolerance, threads=threads, progress=progress)
     if json:
         show_json(result.to_dict())
@@ -48,7 +48,7 @@ def command(
     raise Exit(0 if result.same else 1)
 
 
-def _page_path(text: str) -> Path:
+def _check_page_path(text: str) -> Path:
     path = Path(text).expanduser()
     if path.resolve().suffix.lower() not in (".html", ".htm") or path.is_dir():  # or a slip could replace weights
         raise ws.WeightsmithError(f"--html needs the name of a file that ends in .html, not '{text}'.")
@@ -56,7 +56,7 @@ def _page_path(text: str) -> Path:
 
 
 def _show_details(result: "Diff") -> None:
-    groups = {pattern: result.distance_of(names) for pattern, names in folded(result.changed).items()}
+    groups = {pattern: result.distance_of(names) for pattern, names in fold_names(result.changed).items()}
     rows = [
         (pattern, percent(d.share_changed), percent(d.relative_norm), cosine(d.cosine), figure(d.largest_error))
         for pattern, d in groups.items()
@@ -67,6 +67,6 @@ def _show_details(result: "Diff") -> None:
         show_table([("setting", "A", "B"), *((key, setting(a, 40), setting(b, 40)) for key, a, b in result.settings)])
     for tensor in dict.fromkeys(token.tensor for token in result.moved_tokens if token.tensor in result.changed):
         texts = (token.text or f"row {token.id}" for token in result.moved_tokens if token.tensor == tensor)
-        show(printable(f"tokens that moved most in {tensor}: {listing(list(texts)[:6], 6)}"))
+        show(escape(f"tokens that moved most in {tensor}: {abridge(list(texts)[:6], 6)}"))
     for note in result.findings:
-        show(note_line(note))
+        show(format_note(note))

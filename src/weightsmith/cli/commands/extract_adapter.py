@@ -3,12 +3,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 import weightsmith as ws
-from weightsmith.cli.writing import Writer, writing
+from weightsmith.cli.saving import Saver, add_save_options
 
 
-@writing
+@add_save_options
 def command(
-    writer: Writer,
+    saver: Saver,
     tuned: Annotated[str, Argument(help="The fine-tuned model.")],
     base: Annotated[str, Option(metavar="MODEL", help="The model that it was tuned from.")],
     rank: Annotated[int, Option(metavar="R", help="A higher rank captures more of the change.")],
@@ -19,4 +19,4 @@ def command(
 ) -> None:
     """Make a PEFT LoRA from the difference between a fine-tune and its base."""
     adapter = ws.extract_adapter(ws.open(tuned), base=ws.open(base), rank=rank, exclude=exclude or ())
-    writer.save(adapter, output)
+    saver.save(adapter, output)

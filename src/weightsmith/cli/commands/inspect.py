@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import weightsmith as ws
-from weightsmith.cli.summary import note_line
+from weightsmith.cli.summary import format_note
 from weightsmith.cli.tables import show_table
 from weightsmith.cli.terminal import show, show_json
-from weightsmith.errors import byte_size, counted, listing, printable
+from weightsmith.errors import abridge, escape, format_size, pluralise
 from weightsmith.reports.wording import amount, percent, setting
 
 if TYPE_CHECKING:
@@ -30,17 +30,17 @@ def command(
     found = ws.inspect(ws.open(model, config=config, layout=layout, stream=True))
     if json:
         return show_json(found.to_dict())
-    show_table(_facts(found))
+    show_table(_list_facts(found))
     groups = ((group.pattern, group.dtype, str(list(group.shape))) for group in found.tensors)
-    show_table([(counted(sum(group.count for group in found.tensors), "tensor"), "dtype", "shape"), *groups])
+    show_table([(pluralise(sum(group.count for group in found.tensors), "tensor"), "dtype", "shape"), *groups])
     for note in found.notes:
-        show(f"{'warning' if note.warning else 'note'}: {note_line(note)}")
+        show(f"{'warning' if note.warning else 'note'}: {format_note(note)}")
     for problem in found.problems:
-        show(f"problem: {printable(problem)}")
-    return show(f"{counted(len(found.problems), 'problem')} found." if found.problems else "No problem found.")
+        show(f"problem: {escape(problem)}")
+    return show(f"{pluralise(len(found.problems), 'problem')} found." if found.problems else "No problem found.")
 
 
-def _facts(found: "Inspection") -> Iterator[tuple[str, str]]:
+def _list_facts(found: "Inspection") -> Iterator[tuple[str, str]]:
     yield "name", f"{found.name}@{found.commit[:8]}" if found.commit else found.name
     yield "kind", f"{found.kind}, in {found.format} format"
     if found.architecture:
@@ -56,31 +56,31 @@ def _facts(found: "Inspection") -> Iterator[tuple[str, str]]:
     if found.quantisation:
         yield "quantised", found.quantisation
     if found.files:
-        yield "size", f"{byte_size(sum(found.files.values()))} in {counted(len(found.files), 'file')}"
+        yield "size", f"{format_size(sum(found.files.values()))} in {pluralise(len(found.files), 'file')}"
     if found.ties or found.rows:
-        yield "ties", listing(" = ".join(names) for names in found.ties) or "none"
+        yield "ties", abridge(" = ".join(names) for names in found.ties) or "none"
     if found.rows or found.tokens:
-        yield "vocabulary", _vocabulary(found)
+        yield "vocabulary", _describe_vocabulary(found)
     if found.tokens or found.chat_template:
-        yield "chat template", counted(len(found.chat_template), "character") if found.chat_template else "none"
+        yield "chat template", pluralise(len(found.chat_template), "character") if found.chat_template else "none"
     if found.stop_tokens:
-        yield "stop tokens", listing((f"{s.text} ({s.id})" if s.text else str(s.id) for s in found.stop_tokens), 8)
+        yield "stop tokens", abridge((f"{s.text} ({s.id})" if s.text else str(s.id) for s in found.stop_tokens), 8)
     if history := found.record.get("history"):
         yield "made by", f"weightsmith {found.record.get('weightsmith_version')}"
-        yield from (("", line) for line in _history(history, "", 0))
+        yield from (("", line) for line in _describe_history(history, "", 0))
 
 
-def _vocabulary(found: "Inspection") -> str:
+def _describe_vocabulary(found: "Inspection") -> str:
     if found.tokens is None:
         return f"{found.rows:,} rows, and no tokenizer"
-    tokens = f"{counted(found.tokens, 'token')} ({found.added_tokens:,} added)"
+    tokens = f"{pluralise(found.tokens, 'token')} ({found.added_tokens:,} added)"
     if found.rows is None:
         return tokens
     padding = f", of which {found.rows - found.tokens:,} are padding" if found.rows > found.tokens else ""
     return f"{tokens}; {found.rows:,} rows{padding}"
 
 
-def _history(step: Any, role: str, depth: int) -> Iterator[str]:
+def _describe_history(step: Any, role: str, depth: int) -> Iterator[str]:
     """The record came with the model, so it may have any shape."""
     if not isinstance(step, dict) or depth > DEEPEST_HISTORY:
         return
@@ -88,13 +88,15 @@ def _history(step: Any, role: str, depth: int) -> Iterator[str]:
     if "operation" not in step:
         commit = f"@{str(step['commit'])[:8]}" if "commit" in step else ""
         yield f"{indent}{role}{step.get('name')}{commit}"
-        yield from _history(step.get("history"), "from ", depth + 1)
+        yield from _describe_history(step.get("history"), "from ", depth + 1)
         return
-    given = (f"{key}={setting(value)}" for key, value in _items(step, "parameters") if value or type(value) is float)
+    given = (
+        f"{key}={setting(value)}" for key, value in _list_items(step, "parameters") if value or type(value) is float
+    )
     yield " ".join([f"{indent}{role}{step['operation']}", *given])
-    for name, source in _items(step, "inputs"):
-        yield from _history(source, f"{name}: ", depth + 1)
+    for name, source in _list_items(step, "inputs"):
+        yield from _describe_history(source, f"{name}: ", depth + 1)
 
 
-def _items(step: Mapping[str, Any], key: str) -> list[tuple[str, Any]]:
+def _list_items(step: Mapping[str, Any], key: str) -> list[tuple[str, Any]]:
     return list(step[key].items()) if isinstance(step.get(key), dict) else []

@@ -3,12 +3,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 import weightsmith as ws
-from weightsmith.cli.writing import Writer, writing
+from weightsmith.cli.saving import Saver, add_save_options
 
 
-@writing
+@add_save_options
 def command(
-    writer: Writer,
+    saver: Saver,
     recipe: Annotated[
         str, Argument(metavar="RECIPE.yml", help="A recipe as mergekit-yaml or mergekit-multi takes it.")
     ],
@@ -30,4 +30,4 @@ def command(
     model = ws.merge_recipe(
         recipe, seed=seed, exclude=exclude or (), copy_tokenizer=copy_tokenizer, model_card=write_model_card
     )
-    writer.save(model, outputs[0])
+    saver.save(model, outputs[0])

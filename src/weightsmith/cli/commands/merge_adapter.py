@@ -4,12 +4,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 import weightsmith as ws
-from weightsmith.cli.writing import Writer, writing
+from weightsmith.cli.saving import Saver, add_save_options
 
 
-@writing
+@add_save_options
 def command(
-    writer: Writer,
+    saver: Saver,
     adapters: Annotated[list[str], Argument(metavar="ADAPTER...", help="PEFT or PaddleNLP adapters.")],
     base: Annotated[str | None, Option(metavar="MODEL", help="By default the one that the adapter names.")] = None,
     weight: Annotated[
@@ -29,7 +29,7 @@ def command(
     to: Annotated[str | None, Option(metavar="FORMAT", help="hf or paddle. By default the base's format.")] = None,
 ) -> None:
     """Merge adapters into their base model."""
-    output = _beside(adapters) if output is None else output
+    output = _name_output(adapters) if output is None else output
     pairs = [text.partition("=") for text in rename or ()]
     if malformed := [old for old, equals, _ in pairs if not equals]:
         raise ws.WeightsmithError(f"--rename expects OLD=NEW, not {malformed[0]}.")
@@ -40,10 +40,10 @@ def command(
         rename={old: new for old, _, new in pairs},
         qlora=qlora,
     )
-    writer.save(model if to is None else ws.convert(model, to=to), output)
+    saver.save(model if to is None else ws.convert(model, to=to), output)
 
 
-def _beside(adapters: list[str]) -> str:
+def _name_output(adapters: list[str]) -> str:
     path = os.path.expanduser(adapters[0])
     if len(adapters) > 1 or not os.path.exists(path):
         reason = "There are several adapters" if len(adapters) > 1 else f"{adapters[0]} is not a path on this machine"

@@ -3,12 +3,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 import weightsmith as ws
-from weightsmith.cli.writing import Output, Writer, writing
+from weightsmith.cli.saving import Output, Saver, add_save_options
 
 
-@writing
+@add_save_options
 def command(
-    writer: Writer,
+    saver: Saver,
     model: Annotated[str, Argument(help="The model to grow.")],
     output: Output,
     tokenizer: Annotated[
@@ -26,4 +26,4 @@ def command(
         pad_to_multiple=pad_to_multiple,
         pad_token=pad_token,
     )
-    writer.save(resized, output)
+    saver.save(resized, output)

@@ -6,7 +6,7 @@ from typer import Argument, Exit, Option
 import weightsmith as ws
 from weightsmith.cli.tables import show_table
 from weightsmith.cli.terminal import say, show, show_json
-from weightsmith.errors import counted, printable
+from weightsmith.errors import escape, pluralise
 from weightsmith.reports.wording import figure, percent, setting
 
 if TYPE_CHECKING:
@@ -30,31 +30,31 @@ def command(
         show_json(found.to_dict())
     else:
         if not quiet:
-            show_table(_checks(found))
+            show_table(_list_checks(found))
             if found.comparison:
-                show_table(_scores(found.comparison), numbers_from=1)
+                show_table(_list_scores(found.comparison), numbers_from=1)
         for label, texts in (("warning", found.warnings), ("problem", found.problems)):
             for text in texts:
-                show(f"{label}: {printable(text)}")
+                show(f"{label}: {escape(text)}")
         show("Passed." if found.passed else "Failed.")
     raise Exit(0 if found.passed else 1)
 
 
-def _checks(found: "Verification") -> Iterator[tuple[str, str]]:
+def _list_checks(found: "Verification") -> Iterator[tuple[str, str]]:
     yield "loads as", found.architecture
     misshapen = f", {len(found.misshapen):,} of another shape" if found.misshapen else ""
     yield "keys", f"{len(found.missing):,} missing, {len(found.unexpected):,} unexpected{misshapen}"
     yield "logits", {True: "finite", False: "not finite", None: "not computed"}[found.finite]
     if chat := found.chat:
         ending = "stops after" if chat.stopped else "does not stop at" if chat.ignored_end else "still going after"
-        yield "chat turn", f"{ending} {counted(chat.tokens, 'token')}: {setting(chat.reply, 80)}"
+        yield "chat turn", f"{ending} {pluralise(chat.tokens, 'token')}: {setting(chat.reply, 80)}"
     elif found.finite:
         yield "chat turn", "not tried: no chat template, or not a chat model"
     if found.comparison and (present := found.comparison.effect_present) is not None:
         yield "effect present", f"{present:.3f} (1 is all of it, 0 is the base)"
 
 
-def _scores(found: "Comparison") -> Iterator[tuple[str, ...]]:
+def _list_scores(found: "Comparison") -> Iterator[tuple[str, ...]]:
     yield f"against {found.reference}", "mean KL", "median KL", "same top token", "largest logit error"
     rows = {"this model": found.model, "rounding alone": found.rounding, "the base (the whole effect)": found.base}
     for label, score in rows.items():

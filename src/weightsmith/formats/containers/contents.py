@@ -18,11 +18,11 @@ class Contents:
     ignored: list[str] = field(default_factory=list)  # entries that are not weights
 
 
-def damaged(source: Source, problem: str) -> WeightsmithError:
+def make_damage_error(source: Source, problem: str) -> WeightsmithError:
     return WeightsmithError(f"{source.label} is damaged: {problem}. Download or save it again.")
 
 
-def truncated(source: Source, expected: int) -> WeightsmithError:
+def make_truncation_error(source: Source, expected: int) -> WeightsmithError:
     return WeightsmithError(
         f"{source.label} is cut short: it should have at least {expected:,} bytes and has {source.size:,}. "
         "Download or copy it again."
@@ -33,9 +33,9 @@ def are_counts(values: Any) -> bool:
     return isinstance(values, list | tuple) and all(type(n) is int and 0 <= n < 2**63 for n in values)
 
 
-def checked_shape(shape: Any, source: Source) -> Shape:
+def check_shape(shape: Any, source: Source) -> Shape:
     if not are_counts(shape):
-        raise damaged(source, "a tensor's shape is not a list of sizes")
+        raise make_damage_error(source, "a tensor's shape is not a list of sizes")
     limits.AXES.check(len(shape), source.label)
     limits.ELEMENTS.check(math.prod(size or 1 for size in shape), source.label)
     return tuple(shape)

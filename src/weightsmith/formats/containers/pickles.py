@@ -11,7 +11,7 @@ from typing import Any
 
 from weightsmith import limits
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.containers.contents import damaged, truncated
+from weightsmith.formats.containers.contents import make_damage_error, make_truncation_error
 from weightsmith.storage.source import Source
 
 LONGEST_INLINE = 1 << 16  # bytes; longer strings stay in the file
@@ -73,7 +73,7 @@ def load(
     try:
         return _Machine(file, source, constructors or {}, persistent, longest_inline).run()
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
-        raise damaged(source, f"its pickle makes no sense near byte {file.tell():,}") from None
+        raise make_damage_error(source, f"its pickle makes no sense near byte {file.tell():,}") from None
 
 
 def walk(value: Any, source: Source) -> Iterator[Any]:
@@ -102,7 +102,7 @@ class _Machine:
         longest_inline: int,
     ) -> None:
         self.file, self.source, self.persistent, self.longest_inline = file, source, persistent, longest_inline
-        self.constructors = {"collections.OrderedDict": _ordered_dict, **constructors}
+        self.constructors = {"collections.OrderedDict": _build_ordered_dict, **constructors}
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
@@ -121,9 +121,9 @@ class _Machine:
             elif code in _CONSTANTS:
                 stack.append(_CONSTANTS[code])
             elif code in _TEXT_LENGTHS:
-                stack.append(self.string(self.count(_TEXT_LENGTHS[code]), is_text=True))
+                stack.append(self.read_string(self.count(_TEXT_LENGTHS[code]), is_text=True))
             elif code in _BYTES_LENGTHS:
-                stack.append(self.string(self.count(_BYTES_LENGTHS[code]), is_text=False))
+                stack.append(self.read_string(self.count(_BYTES_LENGTHS[code]), is_text=False))
             elif code in _SHORT_TUPLES:
                 stack.append(tuple(self.pop(_SHORT_TUPLES[code])))
             elif code in _SKIPPED:
@@ -132,7 +132,7 @@ class _Machine:
                 return stack.pop()
             else:
                 self.build(code)
-        raise limits.PICKLE_STEPS.passed(self.source.label)
+        raise limits.PICKLE_STEPS.refusal(self.source.label)
 
     def build(self, code: bytes) -> None:
         stack = self.stack
@@ -180,17 +180,17 @@ class _Machine:
     def take(self, size: int) -> bytes:
         data = self.file.read(size)
         if len(data) < size:
-            raise truncated(self.source, self.source.size + size - len(data))
+            raise make_truncation_error(self.source, self.source.size + size - len(data))
         return data
 
     def count(self, width: int) -> int:
         return int.from_bytes(self.take(width), "little")
 
-    def string(self, size: int, is_text: bool) -> str | bytes | Blob:
+    def read_string(self, size: int, is_text: bool) -> str | bytes | Blob:
         if size > self.longest_inline:
             offset = self.file.tell()
             if offset + size > self.source.size:
-                raise truncated(self.source, offset + size)
+                raise make_truncation_error(self.source, offset + size)
             self.file.seek(offset + size)
             return Blob(offset, size, is_text)
         self.loaded += size
@@ -211,7 +211,7 @@ class _Machine:
     def extend(self, items: list[Any]) -> None:
         target = self.stack[-1]
         if isinstance(target, dict):
-            target.update(zip(map(_key, items[::2]), items[1::2], strict=True))
+            target.update(zip(map(_check_key, items[::2]), items[1::2], strict=True))
         else:
             (target.items if isinstance(target, Opaque) else target).extend(items)
 
@@ -230,9 +230,9 @@ class _Machine:
         return Opaque(maker, arguments)
 
 
-def _ordered_dict(pairs: Any = ()) -> dict[Any, Any]:
+def _build_ordered_dict(pairs: Any = ()) -> dict[Any, Any]:
     """Python 2 passed the items as an argument. They are used up, so that repeating the call costs nothing."""
-    items = {_key(key): value for key, value in pairs}
+    items = {_check_key(key): value for key, value in pairs}
     if isinstance(pairs, list):
         pairs.clear()
     elif pairs:
@@ -240,7 +240,7 @@ def _ordered_dict(pairs: Any = ()) -> dict[Any, Any]:
     return items
 
 
-def _key(key: Any) -> Any:
+def _check_key(key: Any) -> Any:
     """Hashing a deep tuple can overflow the C stack, and huge integers can be made to collide."""
     is_plain = isinstance(key, str | Opaque) or (isinstance(key, int) and abs(key) < 2**60)
     return key if is_plain else Opaque(None, key)

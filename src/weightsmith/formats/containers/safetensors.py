@@ -11,7 +11,7 @@ import numpy as np
 
 from weightsmith import limits
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.containers.contents import Contents, checked_shape, damaged, truncated
+from weightsmith.formats.containers.contents import Contents, check_shape, make_damage_error, make_truncation_error
 from weightsmith.formats.output import Render
 from weightsmith.kernels.dtypes import DType
 from weightsmith.storage.sink import Sink
@@ -45,45 +45,45 @@ def read(source: Source) -> Contents:
     limits.HEADER.check(length, source.label)
     start = 8 + length
     if start > source.size:
-        raise truncated(source, start)
+        raise make_truncation_error(source, start)
     header = parse_json(source.read(8, length).tobytes(), f"The header of {source.label}")
     metadata = header.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise damaged(source, "its metadata is not text")
+        raise make_damage_error(source, "its metadata is not text")
     limits.TENSORS.check(len(header), source.label)
     end = start
     tensors: dict[str, Tensor] = {}
     forms: dict[str, tuple[DType, Shape, int]] = {}  # a model has many tensors but few forms, so each is checked once
-    for first, last, name in sorted(_offsets(name, entry, source) for name, entry in header.items()):
+    for first, last, name in sorted(_read_offsets(name, entry, source) for name, entry in header.items()):
         form = header[name].get("dtype"), header[name].get("shape")
-        dtype, shape, size = forms.get(key := repr(form)) or forms.setdefault(key, _form(name, *form, source))
+        dtype, shape, size = forms.get(key := repr(form)) or forms.setdefault(key, _read_form(name, *form, source))
         if last - first != size:
-            raise damaged(source, f"the offsets of {name} do not fit its shape")
+            raise make_damage_error(source, f"the offsets of {name} do not fit its shape")
         if start + first != end:
             fault = "overlaps another tensor" if start + first < end else "has unused bytes before it"
-            raise damaged(source, f"{name} {fault}")
+            raise make_damage_error(source, f"{name} {fault}")
         tensors[name] = Stored(dtype, shape, source, end)
         end += size
     if end > source.size:
-        raise truncated(source, end)
+        raise make_truncation_error(source, end)
     if end < source.size:
-        raise damaged(source, f"it should have {end:,} bytes and has {source.size:,}")
+        raise make_damage_error(source, f"it should have {end:,} bytes and has {source.size:,}")
     return Contents(tensors, metadata)
 
 
-def _offsets(name: str, entry: Any, source: Source) -> tuple[int, int, str]:
+def _read_offsets(name: str, entry: Any, source: Source) -> tuple[int, int, str]:
     match isinstance(entry, dict) and entry.get("data_offsets"):
         case [int(first), int(last)] if 0 <= first <= last:
             return first, last, name
-    raise damaged(source, f"{name} has no valid offsets")
+    raise make_damage_error(source, f"{name} has no valid offsets")
 
 
-def _form(name: str, tag: Any, shape: Any, source: Source) -> tuple[DType, Shape, int]:
+def _read_form(name: str, tag: Any, shape: Any, source: Source) -> tuple[DType, Shape, int]:
     if not isinstance(tag, str):
-        raise damaged(source, f"{name} has no dtype")
+        raise make_damage_error(source, f"{name} has no dtype")
     if tag not in DTYPES:
         raise WeightsmithError(f"{source.label} stores {name} as {tag}, which weightsmith cannot read.")
-    return DTYPES[tag], checked_shape(shape, source), math.prod(shape) * DTYPES[tag].itemsize
+    return DTYPES[tag], check_shape(shape, source), math.prod(shape) * DTYPES[tag].itemsize
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,21 @@ from typing import Any
 import numpy as np
 
 from weightsmith import limits
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.containers import pickles
-from weightsmith.formats.containers.contents import Contents, are_counts, checked_shape, damaged, truncated
+from weightsmith.formats.containers.contents import (
+    Contents,
+    are_counts,
+    check_shape,
+    make_damage_error,
+    make_truncation_error,
+)
 from weightsmith.formats.containers.pickles import Global, Opaque
 from weightsmith.formats.containers.safetensors import TAGS
 from weightsmith.kernels.dtypes import DType
-from weightsmith.storage.reader import reader
+from weightsmith.storage.reader import open_reader
 from weightsmith.storage.source import Source
-from weightsmith.tensors.stored import Stored, span, strided
+from weightsmith.tensors.stored import Stored, make_strided, span
 from weightsmith.tensors.tensor import Tensor
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -67,13 +73,13 @@ def read(source: Source) -> Contents:
     names = [key for key in others if isinstance(key, str)]
     if any(isinstance(inner, Tensor | _Storage) for inner in pickles.walk(others, source)):
         raise WeightsmithError(
-            f"{source.label} keeps tensors inside other objects ({listing(names) or _kind(value)}), "
+            f"{source.label} keeps tensors inside other objects ({abridge(names) or _name_type(value)}), "
             "so it is not a plain state dict. Save `model.state_dict()` instead."
         )
     return Contents(tensors, ignored=ignored + names)
 
 
-def _kind(value: Any) -> str:
+def _name_type(value: Any) -> str:
     named = isinstance(value, Opaque) and isinstance(value.maker, Global)
     return str(value.maker.name) if named else type(value).__name__
 
@@ -84,7 +90,7 @@ def load(source: Source) -> Any:
 
 
 def _load_zip(source: Source) -> Any:
-    file = reader(source)
+    file = open_reader(source)
     try:
         members = {info.filename.partition("/")[2]: info for info in zipfile.ZipFile(file).infolist()}
     except (zipfile.BadZipFile, OSError, ValueError, OverflowError, NotImplementedError, struct.error):
@@ -105,26 +111,26 @@ def _load_zip(source: Source) -> Any:
         inside = 0 <= info.header_offset <= source.size - 30
         header = source.read(info.header_offset, 30).tobytes() if inside else b""
         if not header.startswith(ZIP_MAGIC):
-            raise damaged(source, f"its zip directory does not lead to {name}")
+            raise make_damage_error(source, f"its zip directory does not lead to {name}")
         start = info.header_offset + 30 + sum(struct.unpack("<HH", header[26:]))
         if start + info.file_size > source.size:
-            raise truncated(source, start + info.file_size)
+            raise make_truncation_error(source, start + info.file_size)
         return start, info.file_size
 
     if "byteorder" in members:
         file.seek(locate("byteorder")[0])
         if file.read(3) == b"big":
-            raise _big_endian(source)
+            raise _make_endian_error(source)
     file.seek(locate("data.pkl")[0])
     return _unpickle(file, source, lambda key, _: locate(f"data/{key}"))
 
 
 def _load_legacy(source: Source) -> Any:
     """The data follows the pickle that describes it, so the pickle is read once for sizes and again for real."""
-    file = reader(source)
+    file = open_reader(source)
     *_, system = (pickles.load(file, source) for _ in range(3))
     if isinstance(system, dict) and system.get("little_endian") is False:
-        raise _big_endian(source)
+        raise _make_endian_error(source)
     start = file.tell()
     sizes: dict[str, int] = {}
 
@@ -134,20 +140,20 @@ def _load_legacy(source: Source) -> Any:
     _unpickle(file, source, measure)
     keys = pickles.load(file, source)
     if not isinstance(keys, list) or not all(isinstance(key, str) and key in sizes for key in keys):
-        raise damaged(source, "its list of storages does not match its tensors")
+        raise make_damage_error(source, "its list of storages does not match its tensors")
     end, places = file.tell(), {}
     for key in keys:
         places[key] = (end + 8, sizes[key])  # after a count of elements
         end += 8 + sizes[key]
     if end > source.size:
-        raise truncated(source, end)
+        raise make_truncation_error(source, end)
     if end < source.size:
-        raise damaged(source, f"it should have {end:,} bytes and has {source.size:,}")
+        raise make_damage_error(source, f"it should have {end:,} bytes and has {source.size:,}")
     file.seek(start)
     return _unpickle(file, source, lambda key, _: places[key])
 
 
-def _big_endian(source: Source) -> WeightsmithError:
+def _make_endian_error(source: Source) -> WeightsmithError:
     return WeightsmithError(f"{source.label} was saved on a big-endian machine. Save it as safetensors instead.")
 
 
@@ -156,24 +162,24 @@ def _unpickle(file: Any, source: Source, locate: Callable[[str, int], tuple[int,
         _, kind, key, _, count, *view = identity
         if not isinstance(kind, Global) or not isinstance(key, str) or not are_counts([count]) or any(view):
             raise ValueError
-        dtype = _dtype(kind, STORAGE_DTYPES, source)
+        dtype = _look_up_dtype(kind, STORAGE_DTYPES, source)
         return _Storage(dtype, *locate(key, count * dtype.itemsize))
 
     def tensor(storage: _Storage, offset: Any, shape: Any, strides: Any, *rest: Any) -> Stored:
         extra = list(rest[2:])  # past requires_grad and hooks
         named = extra.pop(0) if extra and isinstance(extra[0], Global) else None
-        dtype = _dtype(named, _NAMED_DTYPES, source) if named else storage.dtype
-        shape = checked_shape(shape, source)
+        dtype = _look_up_dtype(named, _NAMED_DTYPES, source) if named else storage.dtype
+        shape = check_shape(shape, source)
         if not isinstance(storage, _Storage) or len(strides) != len(shape) or not are_counts((offset, *strides)):
             raise ValueError
         if 0 not in shape and (offset + span(shape, strides)) * dtype.itemsize > storage.size:
-            raise damaged(source, "a tensor reaches past the end of its storage")
+            raise make_damage_error(source, "a tensor reaches past the end of its storage")
         if any(extra):
             raise WeightsmithError(
                 f"{source.label} holds a conjugated or negated view. Save it after `.resolve_conj().resolve_neg()`."
             )
         steps = tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
-        return strided(dtype, shape, source, storage.offset + offset * dtype.itemsize, steps)
+        return make_strided(dtype, shape, source, storage.offset + offset * dtype.itemsize, steps)
 
     def meta_tensor(*_: Any) -> None:
         raise WeightsmithError(
@@ -198,7 +204,7 @@ def _unpickle(file: Any, source: Source, locate: Callable[[str, int], tuple[int,
     return pickles.load(file, source, rebuilders | others, storage)
 
 
-def _dtype(kind: Global, table: dict[str, DType], source: Source) -> DType:
+def _look_up_dtype(kind: Global, table: dict[str, DType], source: Source) -> DType:
     if kind.name not in table:
         raise WeightsmithError(f"{source.label} stores {kind.name} data, which weightsmith cannot read.")
     return table[kind.name]

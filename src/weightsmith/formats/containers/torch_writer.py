@@ -37,24 +37,25 @@ class TorchFile:
     def _preamble(self) -> dict[str, bytes]:
         numbers = {key: number for number, key in enumerate(self.tensors)}
         items = (
-            _text(key) + (_tensor(key, value, numbers[key]) if isinstance(value, Tensor) else _number(value))
+            _pickle_text(key)
+            + (_pickle_tensor(key, value, numbers[key]) if isinstance(value, Tensor) else _pickle_number(value))
             for key, value in self.contents.items()
         )
         state = pickle.EMPTY_DICT + pickle.MARK + b"".join(items) + pickle.SETITEMS
         return {"data.pkl": pickle.PROTO + b"\2" + state + pickle.STOP, "byteorder": b"little", "version": b"3\n"}
 
     @cached_property
-    def _members(self) -> list["_Member"]:
+    def _members(self) -> list["_ZipMember"]:
         sizes = {name: len(data) for name, data in self._preamble.items()}
         sizes |= {f"data/{number}": tensor.nbytes for number, tensor in enumerate(self.tensors.values())}
-        members: list[_Member] = []
+        members: list[_ZipMember] = []
         for name, size in sizes.items():
-            members.append(_Member(f"archive/{name}".encode(), size, members[-1].end if members else 0))
+            members.append(_ZipMember(f"archive/{name}".encode(), size, members[-1].end if members else 0))
         return members
 
     @cached_property
     def size(self) -> int:
-        return self._members[-1].end + len(_directory(self._members, [0] * len(self._members)))
+        return self._members[-1].end + len(_pack_directory(self._members, [0] * len(self._members)))
 
     def write(self, sink: Sink, render: Render) -> None:
         storages = ((data for _, data in run) for _, run in groupby(render(self.tensors), lambda pair: pair[0]))
@@ -66,46 +67,48 @@ class TorchFile:
             for chunk in chunks:
                 checksum = crc32(chunk, checksum)
                 sink.write(chunk)
-            sink.write(member.descriptor(checksum))
+            sink.write(member.pack_descriptor(checksum))
             checksums.append(checksum)
-        sink.write(_directory(self._members, checksums))
+        sink.write(_pack_directory(self._members, checksums))
 
 
-def _tensor(key: str, tensor: Tensor, number: int) -> bytes:
+def _pickle_tensor(key: str, tensor: Tensor, number: int) -> bytes:
     if tensor.dtype not in _STORAGES:
         raise WeightsmithError(f"{key} is {tensor.dtype}, which weightsmith cannot write for torch. Give --dtype.")
-    kind = _global(_STORAGES[tensor.dtype])
-    storage = _tuple([_text("storage"), kind, _text(str(number)), _text("cpu"), _number(tensor.size)])
-    shape, strides = (_tuple(map(_number, sizes)) for sizes in (tensor.shape, c_strides(tensor.shape)))
-    no_hooks = _call("collections.OrderedDict", [])
-    arguments = [storage + pickle.BINPERSID, _number(0), shape, strides, pickle.NEWFALSE, no_hooks]
-    return _call("torch._utils._rebuild_tensor_v2", arguments)
+    kind = _pickle_global(_STORAGES[tensor.dtype])
+    storage = _pickle_tuple(
+        [_pickle_text("storage"), kind, _pickle_text(str(number)), _pickle_text("cpu"), _pickle_number(tensor.size)]
+    )
+    shape, strides = (_pickle_tuple(map(_pickle_number, sizes)) for sizes in (tensor.shape, c_strides(tensor.shape)))
+    no_hooks = _pickle_call("collections.OrderedDict", [])
+    arguments = [storage + pickle.BINPERSID, _pickle_number(0), shape, strides, pickle.NEWFALSE, no_hooks]
+    return _pickle_call("torch._utils._rebuild_tensor_v2", arguments)
 
 
-def _call(function: str, arguments: Iterable[bytes]) -> bytes:
-    return _global(function) + _tuple(arguments) + pickle.REDUCE
+def _pickle_call(function: str, arguments: Iterable[bytes]) -> bytes:
+    return _pickle_global(function) + _pickle_tuple(arguments) + pickle.REDUCE
 
 
-def _global(name: str) -> bytes:
+def _pickle_global(name: str) -> bytes:
     module, _, attribute = name.rpartition(".")
     return pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
 
 
-def _tuple(items: Iterable[bytes]) -> bytes:
+def _pickle_tuple(items: Iterable[bytes]) -> bytes:
     return pickle.MARK + b"".join(items) + pickle.TUPLE
 
 
-def _text(text: str) -> bytes:
+def _pickle_text(text: str) -> bytes:
     data = text.encode(errors="surrogatepass")
     return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
 
 
-def _number(number: int | None) -> bytes:
+def _pickle_number(number: int | None) -> bytes:
     return pickle.NONE if number is None else pickle.LONG1 + struct.pack("<Bq", 8, number)
 
 
 @dataclass(frozen=True)
-class _Member:
+class _ZipMember:
     """Always in the 64-bit form, so that small files take the same path as huge ones.
 
     `zipfile` would not do: it cannot tell the size beforehand, and it seals an unfinished file.
@@ -115,7 +118,7 @@ class _Member:
     size: int
     start: int
 
-    def _fields(self, checksum: int, extra: bytes) -> bytes:
+    def _pack_fields(self, checksum: int, extra: bytes) -> bytes:
         form = (_ZIP64, _HAS_DESCRIPTOR, 0, 0, _FIRST_OF_1980)
         return struct.pack("<5H3I2H", *form, checksum, _SEE_ZIP64, _SEE_ZIP64, len(self.name), len(extra))
 
@@ -124,23 +127,23 @@ class _Member:
         extra = struct.pack("<2H2Q", 1, 16, self.size, self.size) + b"FB"  # torch's tag for padding
         padding = -(self.start + 30 + len(self.name) + len(extra) + 2) % ALIGNMENT
         extra += struct.pack("<H", padding) + bytes(padding)
-        return ZIP_MAGIC + self._fields(0, extra) + self.name + extra
+        return ZIP_MAGIC + self._pack_fields(0, extra) + self.name + extra
 
-    def descriptor(self, checksum: int) -> bytes:
+    def pack_descriptor(self, checksum: int) -> bytes:
         return b"PK\7\x08" + struct.pack("<I2Q", checksum, self.size, self.size)
 
-    def directory_entry(self, checksum: int) -> bytes:
+    def pack_directory_entry(self, checksum: int) -> bytes:
         extra = struct.pack("<2H3Q", 1, 24, self.size, self.size, self.start)
         place = struct.pack("<3H2I", 0, 0, 0, 0, _SEE_ZIP64)
-        return b"PK\1\2" + struct.pack("<H", _ZIP64) + self._fields(checksum, extra) + place + self.name + extra
+        return b"PK\1\2" + struct.pack("<H", _ZIP64) + self._pack_fields(checksum, extra) + place + self.name + extra
 
     @property
     def end(self) -> int:
-        return self.start + len(self.header) + self.size + len(self.descriptor(0))
+        return self.start + len(self.header) + self.size + len(self.pack_descriptor(0))
 
 
-def _directory(members: list[_Member], checksums: list[int]) -> bytes:
-    entries = b"".join(map(_Member.directory_entry, members, checksums))
+def _pack_directory(members: list[_ZipMember], checksums: list[int]) -> bytes:
+    entries = b"".join(map(_ZipMember.pack_directory_entry, members, checksums))
     count, start = len(members), members[-1].end
     return (
         entries

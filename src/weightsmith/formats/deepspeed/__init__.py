@@ -1,7 +1,7 @@
 """DeepSpeed's checkpoints. Pipeline and ZeRO saves open under the model's own names; pipeline ones are written."""
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.formats.deepspeed.files import recognises, save_in
+from weightsmith.formats.deepspeed.files import find_save, recognises
 from weightsmith.formats.folders import Request
 from weightsmith.formats.output import OutputFile
 
@@ -13,11 +13,11 @@ __all__ = ["lay_out", "read", "recognises"]
 def read(request: Request) -> Checkpoint:
     from weightsmith.formats.deepspeed import pipeline, zero
 
-    save = save_in(request)
+    save = find_save(request)
     return pipeline.read(save) if save.is_pipeline else zero.read(save)
 
 
 def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
-    from weightsmith.formats.deepspeed.writing import pipeline_files
+    from weightsmith.formats.deepspeed.writing import lay_out_pipeline
 
-    return pipeline_files(checkpoint)
+    return lay_out_pipeline(checkpoint)

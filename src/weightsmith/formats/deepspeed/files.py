@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError, listing
-from weightsmith.formats.companions import read_companions
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.containers import torch_file
-from weightsmith.formats.containers.contents import damaged
+from weightsmith.formats.containers.contents import make_damage_error
 from weightsmith.formats.containers.detect import describe_impostor
+from weightsmith.formats.file_roles import read_side_files
 from weightsmith.formats.folders import Request, assemble
-from weightsmith.formats.shards import Weights
+from weightsmith.formats.shards import WeightFiles
 from weightsmith.limits import Limit
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.local import LocalFolder
@@ -29,11 +29,11 @@ _ANY = re.compile(r"((?P<tag>[^/]+)/)?(layer_\d|(bf16_)?zero_pp_rank_|mp_rank_|e
 _ORDINARY_WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 
 
-def layer_file(layer: int, rank: int | None) -> str:
+def name_layer_file(layer: int, rank: int | None) -> str:
     return f"layer_{layer:02}{'' if rank is None else f'-model_{rank:02}'}-model_states.pt"
 
 
-def rank_file(rank: int) -> str:
+def name_rank_file(rank: int) -> str:
     return f"mp_rank_{rank:02}_model_states.pt"
 
 
@@ -58,9 +58,9 @@ class Save:
 
     @property
     def is_pipeline(self) -> bool:
-        return bool(self.matching(LAYER))
+        return bool(self.match(LAYER))
 
-    def matching(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
+    def match(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
         return [match for name in self.names if (match := pattern.fullmatch(name))]
 
     def source(self, name: str) -> Source:
@@ -73,31 +73,31 @@ class Save:
         if not head.startswith(torch_file.ZIP_MAGIC) and torch_file.LEGACY_MAGIC not in head[:32]:
             raise WeightsmithError(f"{source.label} is {describe_impostor(head)}")
         if not isinstance(contents := torch_file.load(source), dict):
-            raise damaged(source, "it does not hold a dict")
+            raise make_damage_error(source, "it does not hold a dict")
         return contents
 
-    def lacks(self, names: list[str]) -> WeightsmithError:
+    def make_missing_error(self, names: list[str]) -> WeightsmithError:
         return WeightsmithError(
-            f"{self.label} lacks {listing(names)}. If the job ran on several machines, copy in the files of each."
+            f"{self.label} lacks {abridge(names)}. If the job ran on several machines, copy in the files of each."
         )
 
-    def opened(self, tensors: Mapping[str, Tensor]) -> Checkpoint:
+    def to_checkpoint(self, tensors: Mapping[str, Tensor]) -> Checkpoint:
         """An ordinary checkpoint, with whatever config and tokenizer lie beside the tag."""
         folder = self.request.folder
         if self.tag and LATEST in folder.names:
             self._used[LATEST] = folder.file(LATEST)
-        files = read_companions(folder if self.tag else _around(folder))
-        return assemble(self.request, Weights(dict(tensors), self._used), files, Kind.WEIGHTS, "huggingface")
+        files = read_side_files(folder if self.tag else _find_config_folder(folder))
+        return assemble(self.request, WeightFiles(dict(tensors), self._used), files, Kind.WEIGHTS, "huggingface")
 
 
-def _around(folder: Folder) -> Folder:
+def _find_config_folder(folder: Folder) -> Folder:
     """Where the config of a tag's own folder lies."""
     if CONFIG not in folder.names and folder.path and (folder.path.parent / LATEST).is_file():
         return LocalFolder(folder.path.parent)
     return folder
 
 
-def save_in(request: Request) -> Save:
+def find_save(request: Request) -> Save:
     folder = request.folder
     tags: dict[str, list[str]] = {}
     for match in filter(None, map(_ANY.fullmatch, folder.names)):
@@ -109,17 +109,17 @@ def save_in(request: Request) -> Save:
     elif len(tags) == 1:
         tag = next(iter(tags))
     else:
-        raise WeightsmithError(f"{folder.label} has no `{LATEST}` and several saves: {listing(tags)}. Name one folder.")
+        raise WeightsmithError(f"{folder.label} has no `{LATEST}` and several saves: {abridge(tags)}. Name one folder.")
     if tag not in tags:
         raise WeightsmithError(
-            f"{folder.label}/{LATEST} names the save '{tag}', which is not there. Name a folder: {listing(tags)}."
+            f"{folder.label}/{LATEST} names the save '{tag}', which is not there. Name a folder: {abridge(tags)}."
         )
     save = Save(request, tag, tags[tag])
-    known = {match[0] for pattern in (LAYER, MODEL_STATES, OPTIMIZER_STATES) for match in save.matching(pattern)}
+    known = {match[0] for pattern in (LAYER, MODEL_STATES, OPTIMIZER_STATES) for match in save.match(pattern)}
     if unknown := [name for name in save.names if name not in known]:
         raise WeightsmithError(
             f"{save.label} has files of a kind of parallelism that weightsmith does not read, "
-            f"such as DeepSpeed's experts: {listing(unknown)}."
+            f"such as DeepSpeed's experts: {abridge(unknown)}."
         )
     return save
 
@@ -130,10 +130,10 @@ def with_rows_stated(model: Checkpoint, rows: int) -> Checkpoint:
     if not isinstance(stated, int) or stated >= rows:
         return model
     text = f"vocab_size is now {rows:,}, as in the save, instead of {stated:,}; check that the tokenizer fits"
-    return replace(model, files=model.files.with_vocab_size(stated, rows)).noting(text, warning=True)
+    return replace(model, files=model.files.with_vocab_size(stated, rows)).with_note(text, warning=True)
 
 
-def count_in(states: Mapping[Any, Any], key: str, label: str) -> int:
+def read_count(states: Mapping[Any, Any], key: str, label: str) -> int:
     """A number of ranks that a file states, or 1."""
     count = states.get(key)
     count = count if isinstance(count, int) and count > 0 else 1
@@ -141,7 +141,7 @@ def count_in(states: Mapping[Any, Any], key: str, label: str) -> int:
     return count
 
 
-def stated_tp(states: Mapping[Any, Any], label: str) -> int:
+def read_tp(states: Mapping[Any, Any], label: str) -> int:
     """Only recent releases of DeepSpeed state it."""
     dimensions = states.get("checkpoint_parallel_dimensions")
-    return count_in(dimensions, "tp_degree", label) if isinstance(dimensions, dict) else 1
+    return read_count(dimensions, "tp_degree", label) if isinstance(dimensions, dict) else 1

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
-from weightsmith.naming.layouts.sizes import Sizes
-from weightsmith.naming.layouts.slots import BLOCKS, slots_of
-from weightsmith.naming.layouts.table import layout_for
 from weightsmith.naming.matching import without_wrappers
+from weightsmith.naming.pipeline_layouts.entries import BLOCKS, list_entries
+from weightsmith.naming.pipeline_layouts.schema import choose_layout
+from weightsmith.naming.pipeline_layouts.sizes import Sizes
 from weightsmith.naming.roles import find_roles
-from weightsmith.naming.ties import may_tie
+from weightsmith.naming.tying import may_tie
 from weightsmith.tensors.boxes import Shape
 from weightsmith.tensors.tensor import Tensor
 
@@ -19,29 +19,29 @@ _BLOCK = re.compile(r"(?<![^.])(\d+)\.")
 _BLOCK_COUNTS = ("num_hidden_groups", "num_hidden_layers", "n_layer", "n_layers", "num_layers")  # ALBERT shares blocks
 
 
-def compared_with_config(model: Checkpoint) -> Checkpoint:
+def compare_with_config(model: Checkpoint) -> Checkpoint:
     tensors = without_wrappers(model).tensors
     shapes = _shapes(model, tensors)
     endings = tuple(f".{name}" for name in shapes)
     if wrapped := [name for name in tensors if name.startswith(_PEFT) or name.endswith(endings)]:
         text = "these are the names of a model inside a wrapper, such as PEFT's, which transformers does not load"
-        return model.noting(text, wrapped, warning=True)
+        return model.with_note(text, wrapped, warning=True)
     absent = [name for name in shapes if name not in tensors] if shapes else _absent_parts(model, tensors)
     misshapen = [name for name, tensor in tensors.items() if shapes.get(name, tensor.shape) != tensor.shape]
     text = "missing; was the save made with exclude_frozen_parameters, or under other names?"
-    model = model.noting(text, absent, warning=True)
-    return model.noting("not of the shape that the config gives; is it another model's?", misshapen, warning=True)
+    model = model.with_note(text, absent, warning=True)
+    return model.with_note("not of the shape that the config gives; is it another model's?", misshapen, warning=True)
 
 
 def _shapes(model: Checkpoint, tensors: Mapping[str, Tensor]) -> dict[str, Shape]:
     """What every model of this type has, if a layout tells. Reading ZeRO needs none, so having none is no fault."""
     has_head = not may_tie(model) and "CausalLM" in str(model.files.config.get("architectures") or "CausalLM")
     try:
-        layout = layout_for(model)
+        layout = choose_layout(model)
         sizes = Sizes(layout.sizes, model.files, model.label)
         shapes = {
             name: shape
-            for slot in slots_of(layout, sizes, sizes(layout.blocks))
+            for slot in list_entries(layout, sizes, sizes(layout.blocks))
             if not slot.entry.optional and (has_head or not slot.entry.tied_to)
             for name, shape in zip(slot.names, slot.shapes, strict=True)
         }

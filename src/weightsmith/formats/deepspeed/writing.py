@@ -3,19 +3,19 @@
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.torch_writer import TorchFile
-from weightsmith.formats.deepspeed.files import LATEST, layer_file, rank_file
+from weightsmith.formats.deepspeed.files import LATEST, name_layer_file, name_rank_file
 from weightsmith.formats.output import CopiedFile, OutputFile
-from weightsmith.naming.layouts.slots import placed
-from weightsmith.naming.layouts.table import PIPELINE, layout_for
+from weightsmith.naming.pipeline_layouts.entries import place_tensors
+from weightsmith.naming.pipeline_layouts.schema import PIPELINE, choose_layout
 from weightsmith.storage.source import memory_file
 
 TAG = "global_step001"
 
 
-def pipeline_files(checkpoint: Checkpoint) -> list[OutputFile]:
+def lay_out_pipeline(checkpoint: Checkpoint) -> list[OutputFile]:
     if not (settings := checkpoint.metadata.get(PIPELINE)):
         raise WeightsmithError("This model was computed from one converted to DeepSpeed. Call `convert` last.")
-    layers = placed(checkpoint, layout_for(checkpoint), settings["tp"])
+    layers = place_tensors(checkpoint, choose_layout(checkpoint), settings["tp"])
     ranks = settings["pp"] * settings["tp"]
     states = {
         "dp_world_size": 1,
@@ -27,8 +27,8 @@ def pipeline_files(checkpoint: Checkpoint) -> list[OutputFile]:
         "iteration": 0,
     }
     return [
-        *(TorchFile(f"{TAG}/{layer_file(*place)}", tensors) for place, tensors in layers.items()),
-        *(TorchFile(f"{TAG}/{rank_file(rank)}", states) for rank in range(ranks)),
+        *(TorchFile(f"{TAG}/{name_layer_file(*place)}", tensors) for place, tensors in layers.items()),
+        *(TorchFile(f"{TAG}/{name_rank_file(rank)}", states) for rank in range(ranks)),
         *(CopiedFile(name, source) for name, source in checkpoint.files.items()),
         CopiedFile(LATEST, memory_file(LATEST, TAG.encode())),
     ]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, counted, listing
+from weightsmith.errors import WeightsmithError, abridge, pluralise
 from weightsmith.formats.containers.contents import are_counts
 from weightsmith.formats.containers.pickles import Opaque
 from weightsmith.formats.deepspeed.files import (
@@ -13,12 +13,12 @@ from weightsmith.formats.deepspeed.files import (
     OPTIMIZER_STATES,
     RANKS,
     Save,
-    count_in,
-    rank_file,
-    stated_tp,
+    name_rank_file,
+    read_count,
+    read_tp,
     with_rows_stated,
 )
-from weightsmith.formats.deepspeed.gaps import compared_with_config
+from weightsmith.formats.deepspeed.gaps import compare_with_config
 from weightsmith.kernels.dtypes import FLOAT32
 from weightsmith.naming.roles import find_roles
 from weightsmith.tensors.boxes import Shape
@@ -39,24 +39,26 @@ def read(save: Save) -> Checkpoint:
 
 
 def _read(save: Save) -> Checkpoint:
-    is_stage_3 = any(match["data"] for match in save.matching(MODEL_STATES))
-    (model,) = _load_all(save, [_stage_3_file(0) if is_stage_3 else rank_file(0)])
+    is_stage_3 = any(match["data"] for match in save.match(MODEL_STATES))
+    (model,) = _load_all(save, [_name_stage_3_file(0) if is_stage_3 else name_rank_file(0)])
     _check_whole_model(save, model)
     tensors = {name: tensor for name, tensor in model["module"].items() if isinstance(tensor, Tensor)}
     shared = dict(model.get("shared_params") or {})
     # Excluding a frozen tensor removes only its first name, so a tied embedding lives on in the head.
     tensors |= {twin: tensors[name] for name, twin in shared.items() if name in tensors and twin not in tensors}
-    if not is_stage_3 and not save.matching(OPTIMIZER_STATES):
+    if not is_stage_3 and not save.match(OPTIMIZER_STATES):
         text = "the save has no optimizer files, so these are the weights in the training dtype, not the masters"
-        return _opened(save, tensors, model, {}).noting(text, None if model.get("param_shapes") else [], warning=True)
-    optimizers = _optimizers(save, model)
+        return _to_checkpoint(save, tensors, model, {}).with_note(
+            text, None if model.get("param_shapes") else [], warning=True
+        )
+    optimizers = _load_optimizers(save, model)
     if is_stage_3:
-        models = [model, *_load_all(save, [_stage_3_file(rank) for rank in range(1, len(optimizers))])]
-        masters = dict(_stage_3_masters(model["param_shapes"], optimizers))
-        frozen = dict(_stage_3_frozen(models))
+        models = [model, *_load_all(save, [_name_stage_3_file(rank) for rank in range(1, len(optimizers))])]
+        masters = dict(_join_stage_3_masters(model["param_shapes"], optimizers))
+        frozen = dict(_join_stage_3_frozen(models))
         aliases = {}
     else:
-        masters = dict(_stage_2_masters(model["param_shapes"], optimizers))
+        masters = dict(_join_stage_2_masters(model["param_shapes"], optimizers))
         frozen = dict(model.get("frozen_param_fragments") or {})
         sharers = {tensors[name]: name for name in masters if name in tensors}  # old releases list no shared ones
         aliases = {name: sharers[tensor] for name, tensor in tensors.items() if tensor in sharers}
@@ -67,26 +69,26 @@ def _read(save: Save) -> Checkpoint:
     known = masters.keys() | frozen.keys() | buffers.keys()
     if empty := [name for name, tensor in tensors.items() if not tensor.size and name not in known]:
         raise WeightsmithError(
-            f"{save.label} has only ZeRO-3's empty placeholders for {listing(empty)}. "
+            f"{save.label} has only ZeRO-3's empty placeholders for {abridge(empty)}. "
             "Either they were left out by exclude_frozen_parameters, or the optimizer was not given them."
         )
     kept = [name for name in tensors if name not in masters and name not in buffers and name not in aliases]
-    checkpoint = _opened(save, tensors, model, optimizers[0])
-    checkpoint = checkpoint.noting(f"ZeRO master weights joined from {counted(len(optimizers), 'rank')}")
-    return checkpoint.noting("frozen, so kept as they were stored", kept)
+    checkpoint = _to_checkpoint(save, tensors, model, optimizers[0])
+    checkpoint = checkpoint.with_note(f"ZeRO master weights joined from {pluralise(len(optimizers), 'rank')}")
+    return checkpoint.with_note("frozen, so kept as they were stored", kept)
 
 
-def _opened(save: Save, tensors: Mapping[str, Tensor], model: States, optimizer: States) -> Checkpoint:
+def _to_checkpoint(save: Save, tensors: Mapping[str, Tensor], model: States, optimizer: States) -> Checkpoint:
     if not all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in tensors.items()):
         raise TypeError
-    checkpoint = compared_with_config(with_rows_stated(save.opened(tensors), find_roles(tensors).rows))
-    if _stage(model, optimizer) in (2, 3) and model.get("frozen_param_shapes", {}) is None:  # always so below 2
+    checkpoint = compare_with_config(with_rows_stated(save.to_checkpoint(tensors), find_roles(tensors).rows))
+    if _read_stage(model, optimizer) in (2, 3) and model.get("frozen_param_shapes", {}) is None:  # always so below 2
         text = "the save was made with exclude_frozen_parameters, so it lacks any tensor that was frozen"
-        return checkpoint.noting(text, warning=True)
+        return checkpoint.with_note(text, warning=True)
     return checkpoint
 
 
-def _stage(model: States, optimizer: States) -> Any:
+def _read_stage(model: States, optimizer: States) -> Any:
     """The job's config may be stored as a mere path, and the optimizer's files may be gone."""
     config, stage = model.get("ds_config"), optimizer.get("zero_stage")
     if isinstance(config, dict) and isinstance(settings := config.get("zero_optimization"), dict):
@@ -94,21 +96,21 @@ def _stage(model: States, optimizer: States) -> Any:
     return stage.arguments[0] if isinstance(stage, Opaque) else stage  # an enum
 
 
-def _stage_3_file(rank: int) -> str:
-    return f"zero_pp_rank_{rank}_{rank_file(0)}"
+def _name_stage_3_file(rank: int) -> str:
+    return f"zero_pp_rank_{rank}_{name_rank_file(0)}"
 
 
 def _load_all(save: Save, names: list[str]) -> list[dict[Any, Any]]:
     if missing := sorted(set(names) - set(save.names)):
-        raise save.lacks(missing)
+        raise save.make_missing_error(missing)
     return [save.load(name) for name in names]
 
 
 def _check_whole_model(save: Save, model: States) -> None:
     if model.get("module") is None:
         raise WeightsmithError(f"{save.label} is a pipeline checkpoint without its layer_*-model_states.pt files.")
-    degree = max(count_in(model, "mp_world_size", save.label), stated_tp(model, save.label))
-    has_other_ranks = any(int(match["rank"]) for match in save.matching(MODEL_STATES))
+    degree = max(read_count(model, "mp_world_size", save.label), read_tp(model, save.label))
+    has_other_ranks = any(int(match["rank"]) for match in save.match(MODEL_STATES))
     if degree > 1 or has_other_ranks or model.get("ds_autoep_layers") or model.get("autoep_layers"):
         raise WeightsmithError(
             f"{save.label} was saved with tensor or expert parallelism and no pipeline, which weightsmith does not "
@@ -116,8 +118,8 @@ def _check_whole_model(save: Save, model: States) -> None:
         )
 
 
-def _optimizers(save: Save, model: States) -> list[States]:
-    found = save.matching(OPTIMIZER_STATES)
+def _load_optimizers(save: Save, model: States) -> list[States]:
+    found = save.match(OPTIMIZER_STATES)
     stated = save.load(found[0][0])["optimizer_state_dict"]["partition_count"] if found else model["dp_world_size"]
     ranks = max(stated) if isinstance(stated, list) else stated
     RANKS.check(ranks, save.label)
@@ -125,46 +127,46 @@ def _optimizers(save: Save, model: States) -> list[States]:
     names = [f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks)]
     if stale := sorted({match[0] for match in found} - set(names)):
         raise WeightsmithError(
-            f"{save.label} was saved by {counted(ranks, 'rank')}, but also has {listing(stale)}. "
+            f"{save.label} was saved by {pluralise(ranks, 'rank')}, but also has {abridge(stale)}. "
             "Remove the files of the older save."
         )
     return [states["optimizer_state_dict"] for states in _load_all(save, names)]
 
 
-def _stage_2_masters(groups: list[States], optimizers: list[States]) -> Named:
+def _join_stage_2_masters(groups: list[States], optimizers: list[States]) -> Named:
     """Stages 1 and 2 lay a group's tensors end to end, and give each rank a stretch of that."""
     partitions = zip(*(states["single_partition_of_fp32_groups"] for states in optimizers), strict=True)
     paddings = optimizers[0].get("param_alignment_paddings") or [[0] * len(shapes) for shapes in groups]
     for shapes, stretches, gaps in zip(groups, partitions, paddings, strict=True):
-        flat, offset = _end_to_end(stretches), 0
+        flat, offset = _join_flat(stretches), 0
         for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
-            yield name, _shaped(narrow(flat, 0, offset, flat.size), shape)
+            yield name, _take_start(narrow(flat, 0, offset, flat.size), shape)
             offset += math.prod(shape) + gap
         if abs(flat.size - offset) >= 2 * len(optimizers):  # DeepSpeed aligns a group to twice the ranks
             raise ValueError
 
 
-def _stage_3_masters(groups: list[States], optimizers: list[States]) -> Named:
+def _join_stage_3_masters(groups: list[States], optimizers: list[States]) -> Named:
     """Stage 3 gives each rank an equal share of every tensor."""
-    flats, offset = [_end_to_end(states["fp32_flat_groups"]) for states in optimizers], 0
+    flats, offset = [_join_flat(states["fp32_flat_groups"]) for states in optimizers], 0
     for name, shape in (item for shapes in groups for item in shapes.items()):
         share = -(-math.prod(shape) // len(flats))
-        yield name, _shaped(_end_to_end([narrow(flat, 0, offset, offset + share) for flat in flats]), shape)
+        yield name, _take_start(_join_flat([narrow(flat, 0, offset, offset + share) for flat in flats]), shape)
         offset += share
     if any(flat.size != offset for flat in flats):
         raise ValueError
 
 
-def _stage_3_frozen(models: list[dict[Any, Any]]) -> Named:
+def _join_stage_3_frozen(models: list[dict[Any, Any]]) -> Named:
     for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
-        yield name, _shaped(_end_to_end([model["frozen_param_fragments"][name] for model in models]), shape)
+        yield name, _take_start(_join_flat([model["frozen_param_fragments"][name] for model in models]), shape)
 
 
-def _end_to_end(parts: Any) -> Tensor:
+def _join_flat(parts: Any) -> Tensor:
     return concatenate([reshape(part, [part.size]) for part in parts])
 
 
-def _shaped(flat: Tensor, shape: Shape) -> Tensor:
+def _take_start(flat: Tensor, shape: Shape) -> Tensor:
     """The start of `flat`."""
     if not are_counts(shape) or math.prod(shape) > flat.size:
         raise ValueError

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import PurePosixPath
 
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.record import RECORD
 
 # Windows drops a final dot or space, opens devices by these names, and knows files by short names such as GIT~1.
@@ -28,6 +28,6 @@ def check_side_files(names: Collection[str], label: str) -> None:
 
     if unsafe := [repr(name) for name, path in folded.items() if not is_safe(path)]:
         raise WeightsmithError(
-            f"{label} has side files that are not safe to write: {listing(unsafe)}. A name must stay inside the "
+            f"{label} has side files that are not safe to write: {abridge(unsafe)}. A name must stay inside the "
             "folder on every system, not be hidden, and clash with no other file."
         )

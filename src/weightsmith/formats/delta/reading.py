@@ -10,8 +10,8 @@ import numpy as np
 
 from weightsmith import limits
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError, listing
-from weightsmith.formats.containers.contents import Contents, checked_shape, damaged
+from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.formats.containers.contents import Contents, check_shape, make_damage_error
 from weightsmith.formats.containers.detect import describe_impostor
 from weightsmith.formats.containers.safetensors import DTYPES, METADATA
 from weightsmith.formats.delta import MAGIC, SUFFIX, schema
@@ -20,8 +20,8 @@ from weightsmith.formats.folders import Request, assemble
 from weightsmith.formats.shards import SHARD, read_weights
 from weightsmith.sidefiles import SideFiles
 from weightsmith.storage.source import Bytes, Folder, Source, parse_json
-from weightsmith.tensors.chunks import Grid, content_hash
-from weightsmith.tensors.exact import Chunk, ExactDelta, Reference, decompressed
+from weightsmith.tensors.chunks import Grid, hash_content
+from weightsmith.tensors.exact_delta import BaseTensor, Chunk, ExactDelta, decompress
 from weightsmith.tensors.stored import Stored
 from weightsmith.tensors.tensor import Node
 
@@ -42,12 +42,12 @@ class Payloads(Node):
 
     @property
     def complaint(self) -> str:
-        return str(damaged(self.data.source, f"the data for {self.name} does not match its hash"))
+        return str(make_damage_error(self.data.source, f"the data for {self.name} does not match its hash"))
 
     def chunk(self, index: int) -> Chunk:
         size, payload_hash, base_hash, target_hash = schema.ROW.unpack_from(self.rows, index * schema.ROW.size)
         payload = self.data.source.read(self.edges[index], size).tobytes() if size else b""
-        if content_hash(payload) != payload_hash:
+        if hash_content(payload) != payload_hash:
             raise WeightsmithError(self.complaint)
         return Chunk(payload, base_hash, target_hash)
 
@@ -74,16 +74,16 @@ class PackedFile(Source):
 
     @property
     def identity(self) -> str:
-        return content_hash(self.payloads.rows).hex()
+        return hash_content(self.payloads.rows).hex()
 
     def read(self, offset: int, size: int) -> Bytes:
         indices = range(offset // self.step, -(-(offset + size) // self.step))
-        return np.frombuffer(b"".join(map(self._unpacked, indices)), np.uint8, size, offset % self.step).copy()
+        return np.frombuffer(b"".join(map(self._unpack, indices)), np.uint8, size, offset % self.step).copy()
 
-    def _unpacked(self, index: int) -> bytes:
+    def _unpack(self, index: int) -> bytes:
         chunk, complaint = self.payloads.chunk(index), self.payloads.complaint
-        data = decompressed(chunk.payload, min(self.step, self.size - index * self.step), complaint)
-        if content_hash(data) != chunk.target_hash:
+        data = decompress(chunk.payload, min(self.step, self.size - index * self.step), complaint)
+        if hash_content(data) != chunk.target_hash:
             raise WeightsmithError(complaint)
         return data
 
@@ -95,22 +95,22 @@ class Part:
         self.source = source
         self._table, self.index, end = _read_ending(source)
         self._offset, self._row = schema.HEADER.size, 0
-        self.tensors = [item for entry in self.index.tensors for item in self._tensor(entry)]
-        self.files = [(entry.name, self._file(entry)) for entry in self.index.files]
+        self.tensors = [item for entry in self.index.tensors for item in self._read_tensor(entry)]
+        self.files = [(entry.name, self._read_file(entry)) for entry in self.index.files]
         if self._offset != end or self._row != len(self._table):
-            raise damaged(source, "bytes were added to it or lost")
+            raise make_damage_error(source, "bytes were added to it or lost")
 
-    def _tensor(self, entry: schema.TensorEntry) -> list[tuple[str, StoredDelta]]:
-        name, dtype, shape = entry.names[0], DTYPES[entry.dtype], checked_shape(entry.shape, self.source)
+    def _read_tensor(self, entry: schema.TensorEntry) -> list[tuple[str, StoredDelta]]:
+        name, dtype, shape = entry.names[0], DTYPES[entry.dtype], check_shape(entry.shape, self.source)
         base = entry.base
-        reference = Reference(base.name, DTYPES[base.dtype], tuple(base.shape)) if base else None
+        reference = BaseTensor(base.name, DTYPES[base.dtype], tuple(base.shape)) if base else None
         if METADATA in entry.names or (reference and not reference.can_predict(dtype, shape)):
-            raise damaged(self.source, f"the entry for {name} is not valid")
+            raise make_damage_error(self.source, f"the entry for {name} is not valid")
         grid = Grid(shape, self.index.chunk_elements)
         tensor = StoredDelta(dtype, shape, grid, reference, self._take(name, grid, dtype.itemsize))
         return [(name, tensor) for name in entry.names]
 
-    def _file(self, entry: schema.FileEntry) -> PackedFile:
+    def _read_file(self, entry: schema.FileEntry) -> PackedFile:
         grid = Grid((entry.size,), self.index.chunk_elements)
         label = f"{entry.name} in {self.source.label}"
         return PackedFile(label, entry.size, grid.elements, self._take(entry.name, grid, 1))
@@ -118,10 +118,10 @@ class Part:
     def _take(self, name: str, grid: Grid, width: int) -> Payloads:
         start, self._row = self._row, self._row + len(grid) * schema.ROW.size
         rows = self._table[start : self._row]
-        largest = schema.largest_payload(width * min(grid.elements, math.prod(grid.shape)))
+        largest = schema.bound_payload(width * min(grid.elements, math.prod(grid.shape)))
         sizes = [row[0] for row in schema.ROW.iter_unpack(rows)]
         if self._row > len(self._table) or any(size > largest for size in sizes):
-            raise damaged(self.source, f"the chunks of {name} do not fit its size")
+            raise make_damage_error(self.source, f"the chunks of {name} do not fit its size")
         data = Stored(DTYPES["U8"], (sum(sizes),), self.source, self._offset)
         self._offset += data.size
         return Payloads(name, data, rows)
@@ -133,7 +133,7 @@ def _read_ending(source: Source) -> tuple[bytes, schema.Index, int]:
     if not head or not MAGIC.startswith(head[: len(MAGIC)]):
         if head[:1] in (b"", b"\0", b"v", b"<", b"{"):
             raise WeightsmithError(f"{source.label} is {describe_impostor(head)}")
-        raise damaged(source, "it does not start as a delta does")
+        raise make_damage_error(source, "it does not start as a delta does")
     cut_short = WeightsmithError(f"{source.label} is cut short, or its end is damaged. Download or copy it again.")
     if footer < schema.HEADER.size:
         raise cut_short
@@ -148,11 +148,11 @@ def _read_ending(source: Source) -> tuple[bytes, schema.Index, int]:
     where = f"The index of {source.label}"
     limits.JSON_FILE.check(size, where)
     ending = source.read(footer - size, size).tobytes()
-    if content_hash(ending) != digest:
-        raise damaged(source, "its index does not match its hash")
+    if hash_content(ending) != digest:
+        raise make_damage_error(source, "its index does not match its hash")
     return (
         ending[:table_size],
-        schema.parsed(schema.Index, parse_json(ending[table_size:], where), where),
+        schema.parse(schema.Index, parse_json(ending[table_size:], where), where),
         footer - size,
     )
 
@@ -177,7 +177,7 @@ def _find_entry(folder: Folder) -> str:
     found = (name for name in folder.names if name.endswith(SUFFIX) and "/" not in name and name[0] != ".")
     deltas = {(shard["stem"],) if (shard := SHARD.fullmatch(name)) else name: name for name in found}
     if len(deltas) > 1:
-        raise WeightsmithError(f"{folder.label} holds several deltas: {listing(deltas.values())}. Name one file.")
+        raise WeightsmithError(f"{folder.label} holds several deltas: {abridge(deltas.values())}. Name one file.")
     return next(iter(deltas.values()))
 
 
@@ -192,4 +192,4 @@ def _check_parts(parts: list[Part], label: str) -> None:
         )
     names = Counter(name for part in parts for name, _ in part.tensors)
     if twice := [name for name, count in names.items() if count > 1]:
-        raise damaged(parts[0].source, f"it lists {listing(twice)} twice")
+        raise make_damage_error(parts[0].source, f"it lists {abridge(twice)} twice")

@@ -17,12 +17,12 @@ FOOTER = struct.Struct("<QQ16s8s")  # the sizes of the table and of the index, t
 LARGEST_CHUNK = 1 << 22  # elements
 
 
-def largest_payload(size: int) -> int:
+def bound_payload(size: int) -> int:
     """For a chunk of this many bytes. zstd stores what it cannot compress, with 3 bytes for each block."""
     return size + size // 128 + 128
 
 
-def _known(tag: str) -> str:
+def _check_tag(tag: str) -> str:
     if tag not in DTYPES:
         raise ValueError(f"{tag} is not a dtype that this weightsmith knows")
     return tag
@@ -30,7 +30,7 @@ def _known(tag: str) -> str:
 
 Count = Annotated[int, Field(ge=0, le=limits.ELEMENTS.most)]
 ChunkElements = Annotated[int, Field(ge=1, le=LARGEST_CHUNK)]
-Tag = Annotated[str, AfterValidator(_known)]
+Tag = Annotated[str, AfterValidator(_check_tag)]
 
 
 class Strict(BaseModel):
@@ -89,7 +89,7 @@ class AdditiveHashes(Strict):
 Parsed = TypeVar("Parsed", bound=Strict)
 
 
-def parsed(schema: type[Parsed], value: Mapping[str, Any], where: str) -> Parsed:
+def parse(schema: type[Parsed], value: Mapping[str, Any], where: str) -> Parsed:
     try:
         return schema.model_validate(value)
     except ValidationError as error:

@@ -12,13 +12,13 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.safetensors import TAGS
 from weightsmith.formats.delta import MAGIC, STEM, SUFFIX, schema
 from weightsmith.formats.delta.paths import check_side_files
-from weightsmith.formats.output import OutputFile, Render, in_natural_order, shards
+from weightsmith.formats.output import OutputFile, Render, sort_naturally, split_into_shards
 from weightsmith.formats.record import describe
 from weightsmith.storage.sink import Sink
 from weightsmith.storage.source import Source
-from weightsmith.tensors.chunks import Grid, content_hash, over_chunks
-from weightsmith.tensors.exact import Chunk, ExactDelta
-from weightsmith.tensors.workers import in_order
+from weightsmith.tensors.chunks import Grid, hash_content, map_chunks
+from weightsmith.tensors.exact_delta import Chunk, ExactDelta
+from weightsmith.tensors.workers import map_in_order
 
 SIDE_FILE_LEVEL = 6
 
@@ -35,48 +35,48 @@ class DeltaFile:
     def size(self) -> int:
         """If nothing compresses."""
         chunks = sum(len(tensor.grid) for tensor in self.tensors.values())
-        chunks += sum(len(self._grid(file)) for file in self.files.values())
+        chunks += sum(len(self._make_grid(file)) for file in self.files.values())
         data = sum(tensor.nbytes for tensor in self.tensors.values()) + sum(f.size for f in self.files.values())
-        overhead = chunks * (schema.ROW.size + schema.largest_payload(0)) + schema.HEADER.size + schema.FOOTER.size
-        return schema.largest_payload(data) + overhead + len(self.index)
+        overhead = chunks * (schema.ROW.size + schema.bound_payload(0)) + schema.HEADER.size + schema.FOOTER.size
+        return schema.bound_payload(data) + overhead + len(self.index)
 
     def write(self, sink: Sink, render: Render) -> None:
         sink.write(schema.HEADER.pack(MAGIC, schema.VERSION))
         table = bytearray()
-        for payload, base_hash, target_hash in self._chunks():
+        for payload, base_hash, target_hash in self._encode_chunks():
             sink.write(payload)
-            table += schema.ROW.pack(len(payload), content_hash(payload), base_hash, target_hash)
+            table += schema.ROW.pack(len(payload), hash_content(payload), base_hash, target_hash)
         ending = bytes(table) + self.index
-        sink.write(ending + schema.FOOTER.pack(len(table), len(self.index), content_hash(ending), MAGIC))
+        sink.write(ending + schema.FOOTER.pack(len(table), len(self.index), hash_content(ending), MAGIC))
 
-    def _chunks(self) -> Iterator[Chunk]:
+    def _encode_chunks(self) -> Iterator[Chunk]:
         elements = self.chunk_elements
-        yield from (chunk for _, chunk in over_chunks(lambda n, i: self.tensors[n].chunk(i), self.tensors, elements))
-        pieces = ((file, index) for file in self.files.values() for index in range(len(self._grid(file))))
-        yield from in_order(self._packed, pieces)
+        yield from (chunk for _, chunk in map_chunks(lambda n, i: self.tensors[n].chunk(i), self.tensors, elements))
+        pieces = ((file, index) for file in self.files.values() for index in range(len(self._make_grid(file))))
+        yield from map_in_order(self._compress, pieces)
 
-    def _grid(self, file: Source) -> Grid:
+    def _make_grid(self, file: Source) -> Grid:
         return Grid((file.size,), self.chunk_elements)
 
-    def _packed(self, piece: tuple[Source, int]) -> Chunk:
+    def _compress(self, piece: tuple[Source, int]) -> Chunk:
         file, index = piece
-        (span,) = self._grid(file).box(index)
+        (span,) = self._make_grid(file).box(index)
         data = file.read(span.start, span.stop - span.start)
-        return Chunk(zstandard.compress(data.data, SIDE_FILE_LEVEL), content_hash(b""), content_hash(data))
+        return Chunk(zstandard.compress(data.data, SIDE_FILE_LEVEL), hash_content(b""), hash_content(data))
 
 
 def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
     check_side_files(checkpoint.files, checkpoint.label)
     names: dict[ExactDelta, list[str]] = {}
-    for name, tensor in in_natural_order(checkpoint.tensors).items():
+    for name, tensor in sort_naturally(checkpoint.tensors).items():
         if not isinstance(tensor, ExactDelta):
             raise WeightsmithError("An exact delta keeps the target's dtypes. Give --dtype when you apply it.")
         if tensor.dtype not in TAGS:
             raise WeightsmithError(f"{name} is {tensor.dtype}, which a delta cannot hold.")
         names.setdefault(tensor, []).append(name)
     unique = {shared[0]: tensor for tensor, shared in names.items()}
-    groups = shards(unique, max_shard_size)
-    identity = _identity(checkpoint, unique) if len(groups) > 1 else ""
+    groups = split_into_shards(unique, max_shard_size)
+    identity = _identify(checkpoint, unique) if len(groups) > 1 else ""
 
     def part(number: int, tensors: dict[str, ExactDelta]) -> DeltaFile:
         files = dict(sorted(checkpoint.files.items())) if number == 1 else {}
@@ -87,7 +87,7 @@ def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
             base=checkpoint.metadata["base"],
             layout=checkpoint.metadata["layout"],
             chunk_elements=next(iter(tensors.values())).grid.elements,
-            tensors=[_entry(names[tensor], tensor) for tensor in tensors.values()],
+            tensors=[_make_entry(names[tensor], tensor) for tensor in tensors.values()],
             files=[schema.FileEntry(name=name, size=file.size) for name, file in files.items()],
         )
         numbering = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
@@ -97,14 +97,14 @@ def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
     return [part(number, {name: unique[name] for name in group}) for number, group in enumerate(groups, 1)]
 
 
-def _entry(names: list[str], tensor: ExactDelta) -> schema.TensorEntry:
+def _make_entry(names: list[str], tensor: ExactDelta) -> schema.TensorEntry:
     base = tensor.reference and schema.BaseEntry(
         name=tensor.reference.name, dtype=TAGS[tensor.reference.dtype], shape=list(tensor.reference.shape)
     )
     return schema.TensorEntry(names=names, dtype=TAGS[tensor.dtype], shape=list(tensor.shape), base=base)
 
 
-def _identity(checkpoint: Checkpoint, tensors: Mapping[str, ExactDelta]) -> str:
+def _identify(checkpoint: Checkpoint, tensors: Mapping[str, ExactDelta]) -> str:
     """Keeps apart the parts of two releases of one fine-tune. Each part is written alone, so it comes from samples."""
     history = json.dumps(describe(checkpoint.history)).encode()
-    return content_hash(history + b"".join(content_hash(tensor.sample()) for tensor in tensors.values())).hex()
+    return hash_content(history + b"".join(hash_content(tensor.sample()) for tensor in tensors.values())).hex()

@@ -37,7 +37,7 @@ class BlockScaled(Computed):
         return np.asarray(values * scales, self.precision)
 
 
-def unsupported(settings: Mapping[str, Any]) -> str | None:
+def find_unsupported(settings: Mapping[str, Any]) -> str | None:
     if settings.get("quant_method") != "compressed-tensors":
         return None
     if settings.get("format") not in ("float-quantized", "naive-quantized"):
@@ -56,7 +56,9 @@ def dequantise(tensors: dict[str, Tensor], checkpoint: Checkpoint, settings: Map
             scales = tensors.pop(scale_name)
             if scales.size == 1 or scales.shape == codes.shape[: len(scales.shape)]:
                 scales = reshape(scales, (*scales.shape, *[1] * len(codes.shape))[: len(codes.shape)])
-            if not scales.is_float or not (block := _block(codes.shape, scales.shape, _stated_block(settings))):
+            if not scales.is_float or not (
+                block := _infer_block_size(codes.shape, scales.shape, _read_block_size(settings))
+            ):
                 raise WeightsmithError(
                     f"In {checkpoint.label}, {scale_name} ({scales.dtype} {list(scales.shape)}) is not a grid of "
                     f"scales for a weight of shape {list(codes.shape)}. Use the model's 16-bit release."
@@ -71,14 +73,14 @@ def dequantise(tensors: dict[str, Tensor], checkpoint: Checkpoint, settings: Map
     return done
 
 
-def _stated_block(settings: Mapping[str, Any]) -> list[int]:
+def _read_block_size(settings: Mapping[str, Any]) -> list[int]:
     groups = settings.get("config_groups")
     weights = [g.get("weights") for g in groups.values() if isinstance(g, dict)] if isinstance(groups, dict) else []
     stated = [settings.get("weight_block_size"), *(w.get("block_structure") for w in weights if isinstance(w, dict))]
     return next((b for b in stated if isinstance(b, list) and all(type(n) is int and n > 0 for n in b)), [])
 
 
-def _block(shape: Shape, grid: Shape, stated: list[int]) -> Shape | None:
+def _infer_block_size(shape: Shape, grid: Shape, stated: list[int]) -> Shape | None:
     """The last block of an axis may be short, and then only the config tells the size."""
     if len(shape) != len(grid) or 0 in grid:
         return None

@@ -9,15 +9,15 @@ import numpy as np
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.contents import are_counts
-from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, raw_bytes
+from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, as_bytes
 from weightsmith.naming.architectures import Architecture
 from weightsmith.storage.source import parse_json
 from weightsmith.tensors.boxes import Box
 from weightsmith.tensors.statistics import Loaded, Statistic
 from weightsmith.tensors.sums import measuring
 from weightsmith.tensors.tensor import TILE, Computed, Tensor
-from weightsmith.tensors.views import Permute, Reshape, Rounded, reshape, rounded, transpose
-from weightsmith.tensors.workers import in_order
+from weightsmith.tensors.views import Permute, Reshape, Rounded, reshape, round_to, transpose
+from weightsmith.tensors.workers import map_in_order
 
 STATE = ".quant_state.bitsandbytes__"
 BLOCK, SCALES_PER_BLOCK = 64, 256
@@ -62,14 +62,14 @@ class Unpacked(Computed):
 
     def compute(self, box: Box) -> Array:
         start, stop, width = box[0].start, box[0].stop, 2 * self.packed.dtype.itemsize
-        data = np.frombuffer(raw_bytes(self.packed.read((slice(start // width, -(-stop // width)),))), np.uint8)
+        data = np.frombuffer(as_bytes(self.packed.read((slice(start // width, -(-stop // width)),))), np.uint8)
         levels = self.levels.value
         pairs = np.stack([levels.repeat(16), np.tile(levels, 16)], 1).view(np.uint64).reshape(-1)
         values = pairs.take(data).view(FLOAT32)[start % width :][: stop - start]
-        return np.asarray(values * _each(self.scales.value, self.block, start, stop))
+        return np.asarray(values * _repeat_scales(self.scales.value, self.block, start, stop))
 
 
-def _each(scales: Array, block: int, start: int, stop: int) -> Array:
+def _repeat_scales(scales: Array, block: int, start: int, stop: int) -> Array:
     """The scale of each element from `start` to `stop`."""
     return scales[start // block : -(-stop // block)].repeat(block)[start % block :][: stop - start]
 
@@ -79,9 +79,9 @@ def dequantise(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> list[str]:
     states = {key.partition(STATE)[0]: key for key in tensors if STATE in key}
     for name, key in states.items():
         where = f"{key} in {checkpoint.label}"
-        state = parse_json(raw_bytes(tensors.pop(key).read((slice(4096),))).tobytes(), where)
+        state = parse_json(as_bytes(tensors.pop(key).read((slice(4096),))).tobytes(), where)
         try:
-            tensors[name] = _unpacked(name, state, tensors)
+            tensors[name] = _unpack(name, state, tensors)
         except (KeyError, TypeError, ValueError):
             raise WeightsmithError(
                 f"{where} does not agree with the codes and scales beside it. Download or save the model again."
@@ -92,7 +92,7 @@ def dequantise(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> list[str]:
     return list(states)
 
 
-def _unpacked(name: str, state: dict[str, Any], tensors: dict[str, Tensor]) -> Tensor:
+def _unpack(name: str, state: dict[str, Any], tensors: dict[str, Tensor]) -> Tensor:
     shape, block, dtype = state["shape"], state["blocksize"], _DTYPES[state["dtype"]]
     packed, levels, absmax = tensors[name], tensors.pop(f"{name}.quant_map"), tensors.pop(f"{name}.absmax")
     _require(are_counts([*shape, block - 1]) and block <= 4096 and len(shape) > 1 and levels.shape == (16,))
@@ -106,7 +106,7 @@ def _unpacked(name: str, state: dict[str, Any], tensors: dict[str, Tensor]) -> T
         scales = NestedScales(absmax, codes, outer, nested, float(state["nested_offset"]))
     _require(absmax.dtype == (np.uint8 if isinstance(scales, NestedScales) else FLOAT32))
     flat = Unpacked(dtype, (size,), reshape(packed, (packed.size,)), Loaded(levels), scales, block)
-    return reshape(rounded(flat, dtype), shape)
+    return reshape(round_to(flat, dtype), shape)
 
 
 def _require(condition: bool) -> None:
@@ -119,9 +119,9 @@ class BlockMaxima(Statistic[Array]):
     flat: Tensor
 
     def compute(self) -> Array:
-        return np.concatenate(list(in_order(self._maxima, range(0, self.flat.size, TILE))))
+        return np.concatenate(list(map_in_order(self._find_maxima, range(0, self.flat.size, TILE))))
 
-    def _maxima(self, start: int) -> Array:
+    def _find_maxima(self, start: int) -> Array:
         values = np.abs(self.flat.read((slice(start, start + TILE),), FLOAT32))
         return np.asarray(np.maximum.reduceat(values, range(0, values.size, BLOCK)))
 
@@ -136,18 +136,18 @@ class RoundedScales(Statistic[Array]):
         offset = np.float32(self.maxima.value.mean(dtype=np.float64))
         centred = self.maxima.value - offset
         outer = np.maximum.reduceat(np.abs(centred), range(0, centred.size, SCALES_PER_BLOCK))
-        each = _each(outer, SCALES_PER_BLOCK, 0, centred.size)
-        return np.asarray(_nearest(centred, each, _dynamic_levels()) * each + offset)
+        each = _repeat_scales(outer, SCALES_PER_BLOCK, 0, centred.size)
+        return np.asarray(_round_to_levels(centred, each, _build_dynamic_levels()) * each + offset)
 
 
-def _dynamic_levels() -> Array:
+def _build_dynamic_levels() -> Array:
     """For each of seven decades, the middles of twice as many equal steps as in the decade below."""
     edges = (np.linspace(0.1, 1, 2**decade + 1) * 10.0 ** (decade - 6) for decade in range(7))
     positive = np.concatenate([(own[:-1] + own[1:]) / 2 for own in edges])
     return np.concatenate([-positive[::-1], [0], positive, [1]]).astype(FLOAT32)
 
 
-def _nearest(values: Array, maxima: Array, levels: Array) -> Array:
+def _round_to_levels(values: Array, maxima: Array, levels: Array) -> Array:
     shares = values * (np.float32(1) / np.maximum(maxima, np.float32(1e-38)))
     return np.asarray(levels[np.searchsorted((levels[:-1] + levels[1:]) / 2, shares)])
 
@@ -165,8 +165,8 @@ class RoundTrip(Computed):
         start, stop = box[0].start, box[0].stop
         with measuring(None):
             values = self.flat.read(box, FLOAT32)
-        levels = _nearest(values, _each(self.maxima.value, BLOCK, start, stop), LEVELS[self.levels])
-        return np.asarray(levels * _each(self.scales.value, BLOCK, start, stop))
+        levels = _round_to_levels(values, _repeat_scales(self.maxima.value, BLOCK, start, stop), LEVELS[self.levels])
+        return np.asarray(levels * _repeat_scales(self.scales.value, BLOCK, start, stop))
 
 
 def round_trip(tensor: Tensor, scheme: str) -> Tensor:
@@ -178,7 +178,7 @@ def round_trip(tensor: Tensor, scheme: str) -> Tensor:
     restored = RoundTrip(
         tensor.dtype, flat.shape, flat, levels, maxima, maxima if levels == scheme else RoundedScales(maxima)
     )
-    return reshape(rounded(restored, tensor.dtype), tensor.shape)
+    return reshape(round_to(restored, tensor.dtype), tensor.shape)
 
 
 def is_four_bit(tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ DIALECTS = {"huggingface": "peft", "paddle": "paddle"}
 
 
 class Dialect(Protocol):
-    def base_named_by(self, adapter: Checkpoint) -> str | None:
+    def find_base_name(self, adapter: Checkpoint) -> str | None:
         """The folder or Hub id that the adapter says it was trained on."""
 
     def as_trained(self, base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Checkpoint:
@@ -22,6 +22,6 @@ class Dialect(Protocol):
         """Account for every tensor and option of the adapter, or refuse. `renames` replaces parts of its names."""
 
 
-def dialect_of(adapter: Checkpoint) -> Dialect:
+def import_dialect(adapter: Checkpoint) -> Dialect:
     module = DIALECTS[adapter.expect(Kind.ADAPTER).format]
     return cast(Dialect, importlib.import_module(f"weightsmith.operations.adapters.{module}"))

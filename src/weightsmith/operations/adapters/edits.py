@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from weightsmith.history import Note
-from weightsmith.tensors.products import NormRatios, low_rank, times
-from weightsmith.tensors.spectra import top_singular
+from weightsmith.tensors.products import NormRatios, multiply_elements, multiply_factors
+from weightsmith.tensors.spectra import compute_top_singular
 from weightsmith.tensors.statistics import Broadcast
-from weightsmith.tensors.sums import Change, updated
-from weightsmith.tensors.tensor import Tensor, working_dtype
+from weightsmith.tensors.sums import Change, add_changes
+from weightsmith.tensors.tensor import Tensor, choose_working_dtype
 from weightsmith.tensors.views import concatenate, reshape, take
 
 
@@ -24,20 +24,20 @@ class Edit:
 
     @property
     def result(self) -> Tensor:
-        return updated(self.start, self.changes)
+        return add_changes(self.start, self.changes)
 
-    def adding(self, scale: float, update: Tensor) -> "Edit":
+    def add(self, scale: float, update: Tensor) -> "Edit":
         assert update.shape == self.start.shape
         return Edit(self.start, (*self.changes, Change(scale, update)))
 
-    def scaled(self, factors: Tensor) -> "Edit":
+    def scale(self, factors: Tensor) -> "Edit":
         """Multiplied elementwise. `factors` has length one on the axes that it is constant along."""
-        return Edit(self.start, (Change(1.0, times(self.result, factors), self.start),))
+        return Edit(self.start, (Change(1.0, multiply_elements(self.result, factors), self.start),))
 
     def with_norms(self, norms: Tensor) -> "Edit":
         """Scaled to these norms, which are taken over the axes where `norms` has length one."""
-        dtype = working_dtype(self.start.precision)
-        return self.scaled(Broadcast(dtype, norms.shape, NormRatios(self.result, norms)))
+        dtype = choose_working_dtype(self.start.precision)
+        return self.scale(Broadcast(dtype, norms.shape, NormRatios(self.result, norms)))
 
     def with_rows(self, indices: Sequence[int], rows: Tensor) -> "Edit":
         count = self.start.shape[0]
@@ -47,10 +47,10 @@ class Edit:
 
     def without_top(self, rank: int) -> "Edit":
         """Minus the matrix's best approximation of that rank: what PiSSA leaves in the base."""
-        left, values, right = top_singular(self.result, rank)
-        return self.adding(-1.0, low_rank(times(left, reshape(values, (1, values.size))), right))
+        left, values, right = compute_top_singular(self.result, rank)
+        return self.add(-1.0, multiply_factors(multiply_elements(left, reshape(values, (1, values.size))), right))
 
-    def viewed(self, view: Callable[[Tensor], Tensor]) -> "Edit":
+    def view(self, view: Callable[[Tensor], Tensor]) -> "Edit":
         """The same edit of a slice, a transpose or another linear view of the tensor."""
         changes = (Change(weight, view(plus), minus and view(minus)) for weight, plus, minus in self.changes)
         return Edit(view(self.start), tuple(changes))

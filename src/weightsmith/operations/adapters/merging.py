@@ -8,16 +8,16 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.record import describe
-from weightsmith.naming.ties import may_tie, settled
-from weightsmith.operations.adapters.dialects import dialect_of
+from weightsmith.naming.tying import may_tie, resolve_weight_tying
+from weightsmith.operations.adapters.dialects import import_dialect
 from weightsmith.operations.adapters.edits import Edit, Patch
-from weightsmith.operations.adapters.rows import resized, with_rows_for_all_tokens
+from weightsmith.operations.adapters.rows import resize_to_adapters, with_rows_for_all_tokens
 from weightsmith.operations.adapters.tokenizers import with_tokenizer_of
 from weightsmith.sidefiles import CONFIG
-from weightsmith.tensors.statistics import same_values
-from weightsmith.tensors.sums import Change, exactly, updated, weighted_sum
+from weightsmith.tensors.statistics import are_equal
+from weightsmith.tensors.sums import Change, add_changes, sum_weighted, to_fraction
 from weightsmith.tensors.tensor import NotFiniteError, Tensor
 from weightsmith.tensors.views import cast
 
@@ -39,75 +39,75 @@ def merge_adapters(
         raise WeightsmithError(
             f"Each adapter needs one finite weight, in the same order; got {list(weights)} for {len(adapters)}."
         )
-    trained = dialect_of(adapters[0]).as_trained(base.expect(Kind.WEIGHTS), adapters[0], qlora)
+    trained = import_dialect(adapters[0]).as_trained(base.expect(Kind.WEIGHTS), adapters[0], qlora)
     lowered = [
-        Lowered(adapter, weight, dialect_of(adapter).lower(adapter, trained, renames))
+        Lowered(adapter, weight, import_dialect(adapter).lower(adapter, trained, renames))
         for adapter, weight in zip(adapters, weights, strict=True)
     ]
     _check_each_does_something(trained, lowered)
     if not (active := [one for one in lowered if one.weight]):
         raise WeightsmithError("Nothing would change: every weight is 0.")
-    result = with_tokenizer_of(_applied(trained, active), base, [(one.adapter, one.weight) for one in active])
+    result = with_tokenizer_of(_apply_patches(trained, active), base, [(one.adapter, one.weight) for one in active])
     result = with_rows_for_all_tokens(result, base)
     inputs = {"base": base} | {f"adapter{i}" if i > 1 else "adapter": a for i, a in enumerate(adapters, 1)}
     repeated = (adapter.name for adapter in adapters if _is_merged_into(base, adapter))
-    result = result.noting(f"{base.name} has these adapters merged into it already", repeated, warning=True)
+    result = result.with_note(f"{base.name} has these adapters merged into it already", repeated, warning=True)
     parameters = {"weights": list(weights), "rename": dict(renames), "qlora": qlora}
-    return replace(result, baseline=trained, verbatim=False).made_by("merge-adapter", parameters, inputs)
+    return replace(result, baseline=trained, verbatim=False).with_step("merge-adapter", parameters, inputs)
 
 
-def _applied(base: Checkpoint, lowered: Sequence[Lowered]) -> Checkpoint:
+def _apply_patches(base: Checkpoint, lowered: Sequence[Lowered]) -> Checkpoint:
     patches = [one.patch for one in lowered]
     ties = {name: source for patch in patches for name, source in patch.ties.items()}
     whole = replace(base, tensors={**base.tensors, **{name: base.tensors[source] for name, source in ties.items()}})
-    whole, edits = resized(whole, [patch.edits for patch in patches])
+    whole, edits = resize_to_adapters(whole, [patch.edits for patch in patches])
     tensors = dict(whole.tensors)
     usual = max((tensor for tensor in tensors.values() if tensor.is_float), key=lambda tensor: tensor.size).dtype
     new_heads = []
     for name in dict.fromkeys(name for own in edits for name in own):
         terms = [(one, own[name]) for one, own in zip(lowered, edits, strict=True) if name in own]
         if name in tensors and all(edit.start.shape == tensors[name].shape for _, edit in terms):
-            tensors[name] = _sum(name, tensors[name], terms)
+            tensors[name] = _sum_edits(name, tensors[name], terms)
         else:
-            head = _agreed(name, terms)
+            head = _require_agreement(name, terms)
             tensors[name] = cast(head, usual) if head.is_float else head
             new_heads.append(name)
     dropped = {name for patch in patches for name in patch.dropped}
     if lost := sorted(name for own in edits for name in own if name in dropped):
-        raise WeightsmithError(f"One adapter changes {listing(lost)}, which another's new head supersedes.")
-    settings = _settings(lowered)
+        raise WeightsmithError(f"One adapter changes {abridge(lost)}, which another's new head supersedes.")
+    settings = _merge_settings(lowered)
     result = replace(
         whole,
         tensors={name: tensor for name, tensor in tensors.items() if name not in dropped},
-        files=whole.files.patched(CONFIG, settings, [key for key, value in settings.items() if value is None]),
+        files=whole.files.patch(CONFIG, settings, [key for key, value in settings.items() if value is None]),
         notes=(*whole.notes, *(note for patch in patches for note in patch.notes)),
     )
-    result = result.noting("new, so taken whole", new_heads).noting("dropped for the new head", sorted(dropped))
-    return _without_copies(settled(result), ties)
+    result = result.with_note("new, so taken whole", new_heads).with_note("dropped for the new head", sorted(dropped))
+    return _without_copies(resolve_weight_tying(result), ties)
 
 
 def _without_copies(model: Checkpoint, ties: Mapping[str, str]) -> Checkpoint:
     """What the base left to a tie is left to it again, if it still can be."""
     tensors = model.tensors
-    copies = {n for n in ties.keys() & tensors.keys() if may_tie(model) and same_values(tensors[n], tensors[ties[n]])}
+    copies = {n for n in ties.keys() & tensors.keys() if may_tie(model) and are_equal(tensors[n], tensors[ties[n]])}
     return replace(model, tensors={name: tensor for name, tensor in tensors.items() if name not in copies})
 
 
-def _sum(name: str, own: Tensor, terms: Sequence[tuple[Lowered, Edit]]) -> Tensor:
+def _sum_edits(name: str, own: Tensor, terms: Sequence[tuple[Lowered, Edit]]) -> Tensor:
     if not own.is_float:
-        return cast(_agreed(name, terms), own.dtype)
-    starts = [(exactly(one.weight), edit.start) for one, edit in terms if edit.start != own]
+        return cast(_require_agreement(name, terms), own.dtype)
+    starts = [(to_fraction(one.weight), edit.start) for one, edit in terms if edit.start != own]
     changes = [Change(one.weight * weight, plus, minus) for one, edit in terms for weight, plus, minus in edit.changes]
     if starts:
-        own = weighted_sum([(1 - sum((weight for weight, _ in starts), Fraction()), own), *starts], own.dtype)
-    return updated(own, changes)
+        own = sum_weighted([(1 - sum((weight for weight, _ in starts), Fraction()), own), *starts], own.dtype)
+    return add_changes(own, changes)
 
 
-def _agreed(name: str, terms: Sequence[tuple[Lowered, Edit]]) -> Tensor:
+def _require_agreement(name: str, terms: Sequence[tuple[Lowered, Edit]]) -> Tensor:
     """With no base value to weigh against, the adapters that have the tensor must have the same."""
     (first, edit), *others = terms
     for other, theirs in others:
-        if not same_values(edit.result, theirs.result):
+        if not are_equal(edit.result, theirs.result):
             raise WeightsmithError(
                 f"{first.adapter.label} and {other.adapter.label} each bring their own {name}, "
                 "and there is no base value to add their differences to. Merge them into separate models."
@@ -115,7 +115,7 @@ def _agreed(name: str, terms: Sequence[tuple[Lowered, Edit]]) -> Tensor:
     return edit.result
 
 
-def _settings(lowered: Sequence[Lowered]) -> dict[str, Any]:
+def _merge_settings(lowered: Sequence[Lowered]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for one in lowered:
         for key, value in one.patch.settings.items():
@@ -133,7 +133,7 @@ def _check_each_does_something(base: Checkpoint, lowered: Sequence[Lowered]) -> 
     def is_idle(name: str, edit: Edit, patch: Patch) -> bool:
         own = base.tensors.get(patch.ties.get(name, name))
         with suppress(NotFiniteError):  # the engine reports it, with the tensor's name
-            return own is not None and same_values(own, edit.result, edit.result.precision)
+            return own is not None and are_equal(own, edit.result, edit.result.precision)
         return False
 
     for adapter, _, patch in lowered if len(lowered) > 1 else ():  # alone, the engine's own check finds it

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.roles import find_roles
 from weightsmith.operations.vocabulary.alignment import LEAST_OVERLAP
 from weightsmith.sidefiles import SideFiles
-from weightsmith.tokenizer.chat import chat_template, stop_ids, with_chat_of, with_stop_ids
+from weightsmith.tokenizer.chat import read_chat_template, read_stop_ids, with_chat_of, with_stop_ids
 from weightsmith.tokenizer.editing import with_ids_moved
 from weightsmith.tokenizer.vocabulary import (
     SPECIAL_TOKENS,
@@ -17,7 +17,7 @@ from weightsmith.tokenizer.vocabulary import (
     Vocabulary,
     is_reserved,
     read_vocabulary,
-    tokenizer_files,
+    select_tokenizer_files,
 )
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -27,56 +27,58 @@ def with_tokenizer_of(merged: Checkpoint, base: Checkpoint, adapters: Sequence[t
     """The largest vocabulary wins. The first adapter that is added and has a template gives the template."""
     offers = {adapter: own for adapter, _ in adapters if (own := read_vocabulary(adapter.files))}
     added = [adapter for adapter, weight in adapters if weight > 0]
-    speakers = [a for a in added if chat_template(a.files)] or [a for a in added if tokenizer_files(a.files)]
+    speakers = [a for a in added if read_chat_template(a.files)] or [
+        a for a in added if select_tokenizer_files(a.files)
+    ]
     if offers:
         merged = _with_vocabulary(merged, base, offers)
     elif find_roles(merged.tensors).rows > find_roles(base.tensors).rows:
         text = "the adapter added rows but saved no tokenizer; copy in the one that it was trained with"
-        merged = merged.noting(text, warning=True)
+        merged = merged.with_note(text, warning=True)
     return _with_chat(merged, speakers[0], speakers[1:]) if speakers else merged
 
 
 def _with_vocabulary(merged: Checkpoint, base: Checkpoint, offers: Mapping[Checkpoint, Vocabulary]) -> Checkpoint:
     giver, new = max(offers.items(), key=lambda offer: offer[1].size)
     for other, vocabulary in offers.items():
-        if clashes := _moved(vocabulary, new):
+        if clashes := _list_displaced(vocabulary, new):
             raise WeightsmithError(
                 f"{giver.label} and {other.label} were trained with different tokens at the same ids: "
-                f"{listing(clashes)}. Merge them into separate models."
+                f"{abridge(clashes)}. Merge them into separate models."
             )
     old = read_vocabulary(base.files) or new
-    if moved := _moved(old, new):
+    if moved := _list_displaced(old, new):
         _check_related(merged, base, giver, old.overlap(new))
     files = _with_tokenizer(with_ids_moved(merged.files, old, new), giver.files, agrees=not moved)
-    if not chat_template(files) and (inline := base.files.json(TOKENIZER_CONFIG).get("chat_template")):
-        files = files.patched(TOKENIZER_CONFIG, {"chat_template": inline})
-    stops = (new.find(id, old) for id in stop_ids(base.files, old))
+    if not read_chat_template(files) and (inline := base.files.json(TOKENIZER_CONFIG).get("chat_template")):
+        files = files.patch(TOKENIZER_CONFIG, {"chat_template": inline})
+    stops = (new.find(id, old) for id in read_stop_ids(base.files, old))
     files = with_stop_ids(files, [id for id in stops if id is not None])
     slots = (id for id, text in old.tokens.items() if new.tokens.get(id, text) != text and is_reserved(text))
     text = f"{giver.name} has other tokens at these tokens' ids; rows keep their places, as in training"
     return (
         replace(merged, files=files)
-        .noting(f"tokenizer from {giver.name}")
-        .noting("reserved tokens renamed", (f"{old.tokens[id]} -> {new.tokens[id]}" for id in slots))
-        .noting(text, moved, warning=True)
+        .with_note(f"tokenizer from {giver.name}")
+        .with_note("reserved tokens renamed", (f"{old.tokens[id]} -> {new.tokens[id]}" for id in slots))
+        .with_note(text, moved, warning=True)
     )
 
 
 def _with_chat(merged: Checkpoint, speaker: Checkpoint, others: Sequence[Checkpoint]) -> Checkpoint:
     processors = {name: speaker.files[name] for name in _PROCESSOR_FILES if name in speaker.files}
-    donor, template = speaker.files, chat_template(speaker.files)
+    donor, template = speaker.files, read_chat_template(speaker.files)
     if not read_vocabulary(donor):
-        donor = tokenizer_files(merged.files).without([TOKENIZER_CONFIG, SPECIAL_TOKENS]).adding(donor)
-    differing = (other.name for other in others if chat_template(other.files) != template)
+        donor = select_tokenizer_files(merged.files).without([TOKENIZER_CONFIG, SPECIAL_TOKENS]).with_files(donor)
+    differing = (other.name for other in others if read_chat_template(other.files) != template)
     return (
-        replace(merged, files=with_chat_of(merged.files.adding(processors), donor))
-        .noting(f"{'chat template and ' if template else ''}stop tokens from {speaker.name}")
-        .noting(f"from {speaker.name}", processors)
-        .noting("these adapters were trained with another chat template", differing, warning=True)
+        replace(merged, files=with_chat_of(merged.files.with_files(processors), donor))
+        .with_note(f"{'chat template and ' if template else ''}stop tokens from {speaker.name}")
+        .with_note(f"from {speaker.name}", processors)
+        .with_note("these adapters were trained with another chat template", differing, warning=True)
     )
 
 
-def _moved(old: Vocabulary, new: Vocabulary) -> list[str]:
+def _list_displaced(old: Vocabulary, new: Vocabulary) -> list[str]:
     """The old tokens whose ids now mean something else. A reserved slot may get a name."""
     return [text for id, text in old.tokens.items() if new.tokens.get(id, text) != text and not is_reserved(text)]
 
@@ -92,5 +94,9 @@ def _check_related(merged: Checkpoint, base: Checkpoint, adapter: Checkpoint, ov
 
 def _with_tokenizer(files: SideFiles, donor: SideFiles, agrees: bool) -> SideFiles:
     """Where the vocabularies agree, the base's files fill the gaps, but for those that would overrule the donor's."""
-    stale = [TOKENIZER, *([SPECIAL_TOKENS] if TOKENIZER_CONFIG in donor else [])] if agrees else tokenizer_files(files)
-    return files.without(stale).adding(tokenizer_files(donor))
+    stale = (
+        [TOKENIZER, *([SPECIAL_TOKENS] if TOKENIZER_CONFIG in donor else [])]
+        if agrees
+        else select_tokenizer_files(files)
+    )
+    return files.without(stale).with_files(select_tokenizer_files(donor))

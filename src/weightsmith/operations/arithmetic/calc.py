@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError, listing
-from weightsmith.operations.arithmetic.linear import Term, combine, total_weight
-from weightsmith.tokenizer.chat import chat_template, with_end_of_turn
+from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.operations.arithmetic.linear import Term, combine, sum_weights
+from weightsmith.tokenizer.chat import read_chat_template, with_end_of_turn
 
 
 def calc(terms: Mapping[str, Term], files_from: str | None = None, exclude: Sequence[str] = ()) -> Checkpoint:
@@ -14,24 +14,26 @@ def calc(terms: Mapping[str, Term], files_from: str | None = None, exclude: Sequ
     models = [name for name, term in terms.items() if term.checkpoint.kind is Kind.WEIGHTS]
     first = files_from or (models or list(terms))[0]
     if first not in terms:
-        raise WeightsmithError(f"The side files cannot come from {first}: the expression names {listing(terms)}.")
+        raise WeightsmithError(f"The side files cannot come from {first}: the expression names {abridge(terms)}.")
     lead, *others = terms[first], *(term for name, term in terms.items() if name != first)
-    templated = [i for i, (weight, model) in enumerate(others, 1) if weight > 0 and chat_template(model.files)]
-    chat = templated[0] if len(templated) == 1 and not chat_template(lead.checkpoint.files) else 0
+    templated = [i for i, (weight, model) in enumerate(others, 1) if weight > 0 and read_chat_template(model.files)]
+    chat = templated[0] if len(templated) == 1 and not read_chat_template(lead.checkpoint.files) else 0
     result = combine([lead, *others], exclude, chat)
     for _, model in (others[i - 1] for i in templated if i != chat):
         files = with_end_of_turn(result.files, model.files)
         result = (
-            result if files is result.files else replace(result, files=files).noting(f"stop tokens from {model.name}")
+            result
+            if files is result.files
+            else replace(result, files=files).with_note(f"stop tokens from {model.name}")
         )
-    if len(templated) > 1 and not chat_template(result.files):
+    if len(templated) > 1 and not read_chat_template(result.files):
         text = "the result has no chat template, because several added models have one; pick with --files-from"
-        result = result.noting(text, (others[i - 1].checkpoint.name for i in templated), warning=True)
-    if (total := total_weight(terms.values())) not in (0, 1):
-        result = result.noting(
+        result = result.with_note(text, (others[i - 1].checkpoint.name for i in templated), warning=True)
+    if (total := sum_weights(terms.values())) not in (0, 1):
+        result = result.with_note(
             f"the models' coefficients sum to {float(total):g}, not 1, so every weight is scaled by about that much",
             warning=True,
         )
     coefficients = {name: float(term.weight) for name, term in terms.items()}
     parameters = {"coefficients": coefficients, "files_from": first, "exclude": list(exclude)}
-    return result.made_by("calc", parameters, {name: term.checkpoint for name, term in terms.items()})
+    return result.with_step("calc", parameters, {name: term.checkpoint for name, term in terms.items()})

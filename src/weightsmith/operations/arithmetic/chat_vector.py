@@ -10,8 +10,8 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.naming.roles import find_roles
 from weightsmith.operations.arithmetic.columns import is_matched
 from weightsmith.operations.arithmetic.linear import Term, combine
-from weightsmith.tensors.sums import exactly
-from weightsmith.tokenizer.chat import chat_template
+from weightsmith.tensors.sums import to_fraction
+from weightsmith.tokenizer.chat import read_chat_template
 
 
 def chat_vector(
@@ -27,7 +27,7 @@ def chat_vector(
         model.expect(Kind.WEIGHTS)
     if not math.isfinite(scale):
         raise WeightsmithError(f"The scale must be a finite number, not {scale}.")
-    terms = [Term(Fraction(1), subject), Term(exactly(scale), chat), Term(-exactly(scale), base)]
+    terms = [Term(Fraction(1), subject), Term(to_fraction(scale), chat), Term(-to_fraction(scale), base)]
     result = combine(terms, exclude, chat=1, chat_token_rows=chat_token_rows)
     kept = [name for name in find_roles(result.tensors).token_axes if is_matched(name, exclude)]
     if chat_token_rows and not kept:
@@ -37,9 +37,9 @@ def chat_vector(
             "with these excluded the end-of-turn token may be untrained, and the model may never stop; "
             "--chat-token-rows takes the chat model's rows for the template's special tokens"
         )
-        result = result.noting(text, kept, warning=True)
-    if chat.files and not chat_template(chat.files):
-        swapped = f", but {base.name} has one. Are --chat and --base swapped?" if chat_template(base.files) else ""
-        result = result.noting(f"{chat.name} has no chat template{swapped}", warning=True)
+        result = result.with_note(text, kept, warning=True)
+    if chat.files and not read_chat_template(chat.files):
+        swapped = f", but {base.name} has one. Are --chat and --base swapped?" if read_chat_template(base.files) else ""
+        result = result.with_note(f"{chat.name} has no chat template{swapped}", warning=True)
     parameters = {"scale": scale, "exclude": list(exclude), "chat_token_rows": chat_token_rows}
-    return replace(result, baseline=subject).made_by("chat-vector", parameters, inputs)
+    return replace(result, baseline=subject).with_step("chat-vector", parameters, inputs)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
 from weightsmith.errors import refuse
-from weightsmith.naming.ties import USUAL_HEAD, Ties
+from weightsmith.naming.tying import USUAL_HEAD, Ties
 from weightsmith.tensors.tensor import Tensor
 
 Column = list[Tensor | None]  # what each model has for one name

@@ -18,8 +18,8 @@ Value = Fraction | dict[str, Fraction]  # a number, or a combination of models
 
 def parse_expression(text: str) -> dict[str, Fraction]:
     """The coefficients, in the order in which the names first appear."""
-    parser = _Parser(text)
-    value = parser.sum(0)
+    parser = _ExpressionParser(text)
+    value = parser.parse_sum(0)
     if parser.next:
         raise parser.error("this ) closes nothing")
     if not isinstance(value, dict):
@@ -38,7 +38,7 @@ def check_names(used: Collection[str], given: Collection[str]) -> None:
     )
 
 
-class _Parser:
+class _ExpressionParser:
     def __init__(self, text: str) -> None:
         self.text = text
         self.tokens = list(_TOKEN.finditer(text.translate(_LOOKALIKES)))[::-1]
@@ -53,10 +53,10 @@ class _Parser:
         shown = self.text[start : column + 20]
         return WeightsmithError(f"Cannot read the expression: {problem}.\n  {shown}\n  {' ' * (column - start)}^")
 
-    def sum(self, depth: int) -> Value:
-        total = self.product(depth)
+    def parse_sum(self, depth: int) -> Value:
+        total = self.parse_product(depth)
         while self.next in ("+", "-"):
-            term = self.product(depth)  # its sign is read as part of it
+            term = self.parse_product(depth)  # its sign is read as part of it
             if isinstance(total, dict) and isinstance(term, dict):
                 total |= {name: total.get(name, 0) + weight for name, weight in term.items()}
             elif isinstance(total, Fraction) and isinstance(term, Fraction):
@@ -65,38 +65,38 @@ class _Parser:
                 raise self.error("a number cannot be added to a model")
         return total
 
-    def product(self, depth: int) -> Value:
-        value = self.factor(depth)
+    def parse_product(self, depth: int) -> Value:
+        value = self.parse_factor(depth)
         while self.next in ("*", "/"):
-            operator, other = self.tokens.pop()[0], self.factor(depth)
+            operator, other = self.tokens.pop()[0], self.parse_factor(depth)
             if isinstance(other, Fraction):
                 if operator == "/" and not other:
                     raise self.error("division by zero")
-                value = _scaled(value, other if operator == "*" else 1 / other)
+                value = _scale(value, other if operator == "*" else 1 / other)
             elif operator == "*" and isinstance(value, Fraction):
-                value = _scaled(other, value)
+                value = _scale(other, value)
             else:
                 raise self.error("models can only be multiplied or divided by numbers")
         if self.next not in ("+", "-", ")", ""):
             raise self.error("expected +, -, * or /")
         return value
 
-    def factor(self, depth: int) -> Value:
+    def parse_factor(self, depth: int) -> Value:
         limits.EXPRESSION_DEPTH.check(depth, "The expression")
         token = self.next
         if token not in ("+", "-", "(") and not NAME.fullmatch(token) and not _NUMBER.fullmatch(token):
             raise self.error("expected a name, a number or (")
         self.tokens.pop()
         if token in ("+", "-"):
-            return _scaled(self.factor(depth + 1), Fraction(f"{token}1"))
+            return _scale(self.parse_factor(depth + 1), Fraction(f"{token}1"))
         if token != "(":
             return {token: Fraction(1)} if NAME.fullmatch(token) else Fraction(token)
-        value = self.sum(depth + 1)
+        value = self.parse_sum(depth + 1)
         if self.next != ")":
             raise self.error("expected )")
         self.tokens.pop()
         return value
 
 
-def _scaled(value: Value, by: Fraction) -> Value:
+def _scale(value: Value, by: Fraction) -> Value:
     return {name: weight * by for name, weight in value.items()} if isinstance(value, dict) else value * by

@@ -9,19 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import counted, listing, refuse
+from weightsmith.errors import abridge, pluralise, refuse
 from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
-from weightsmith.naming.matching import named_like
-from weightsmith.naming.ties import Ties, settled
+from weightsmith.naming.matching import match_names
+from weightsmith.naming.tying import Ties, resolve_weight_tying
 from weightsmith.operations.arithmetic.columns import Column, columns_of, excluded_names
-from weightsmith.operations.arithmetic.settings import noting_other_settings
+from weightsmith.operations.arithmetic.settings import warn_of_other_settings
 from weightsmith.operations.vocabulary.alignment import Alignment, Arithmetic, Member, align
-from weightsmith.tensors.statistics import same_values
+from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.stored import zeros
-from weightsmith.tensors.sums import Change, updated, weighted_sum
+from weightsmith.tensors.sums import Change, add_changes, sum_weighted
 from weightsmith.tensors.tensor import Tensor
-from weightsmith.tokenizer.chat import chat_template, with_chat_of
-from weightsmith.tokenizer.vocabulary import read_vocabulary, tokenizer_files
+from weightsmith.tokenizer.chat import read_chat_template, with_chat_of
+from weightsmith.tokenizer.vocabulary import read_vocabulary, select_tokenizer_files
 
 
 class Term(NamedTuple):
@@ -29,7 +29,7 @@ class Term(NamedTuple):
     checkpoint: Checkpoint
 
 
-def total_weight(terms: Iterable[Term]) -> Fraction:
+def sum_weights(terms: Iterable[Term]) -> Fraction:
     """Of the models alone: 1 gives a model, and 0 a delta."""
     return sum((weight for weight, model in terms if model.kind is Kind.WEIGHTS), Fraction())
 
@@ -45,7 +45,7 @@ def combine(terms: Sequence[Term], exclude: Sequence[str], chat: int, chat_token
         if model.metadata.get("rows_by_position")
     )
     lead = terms[0].checkpoint
-    terms = [Term(weight, named_like(model.expect(Kind.WEIGHTS, Kind.DELTA), lead)) for weight, model in terms]
+    terms = [Term(weight, match_names(model.expect(Kind.WEIGHTS, Kind.DELTA), lead)) for weight, model in terms]
     ties = [Ties(model) for _, model in terms]
     columns = columns_of(ties)
     excluded = excluded_names(columns, exclude, ties[0])
@@ -58,14 +58,14 @@ def combine(terms: Sequence[Term], exclude: Sequence[str], chat: int, chat_token
     )
     result = _Sum(terms, alignment, axes).of(columns, excluded, result)
     if chat and (donor := terms[chat].checkpoint).files:
-        given = "chat template and stop tokens" if chat_template(donor.files) else "stop tokens"
-        result = replace(result, files=with_chat_of(result.files, donor.files)).noting(f"{given} from {donor.name}")
-        if chat_template(donor.files) and "vision_config" in lead.files.config.keys() - donor.files.config.keys():
+        given = "chat template and stop tokens" if read_chat_template(donor.files) else "stop tokens"
+        result = replace(result, files=with_chat_of(result.files, donor.files)).with_note(f"{given} from {donor.name}")
+        if read_chat_template(donor.files) and "vision_config" in lead.files.config.keys() - donor.files.config.keys():
             text = f"{lead.name} takes images, but the chat template of {donor.name} has no place for them"
-            result = result.noting(text, warning=True)
+            result = result.with_note(text, warning=True)
     for _, model in terms[1:]:
-        result = noting_other_settings(replace(result, notes=(*result.notes, *model.notes)), lead, model)
-    return settled(result)
+        result = warn_of_other_settings(replace(result, notes=(*result.notes, *model.notes)), lead, model)
+    return resolve_weight_tying(result)
 
 
 def _with_side_files(members: Sequence[Member]) -> Checkpoint:
@@ -73,11 +73,11 @@ def _with_side_files(members: Sequence[Member]) -> Checkpoint:
     lead, own, _ = members[0]
     if not lead.files:
         return lead
-    lenders = (model for model, roles, _ in members if roles.rows == own.rows and tokenizer_files(model.files))
+    lenders = (model for model, roles, _ in members if roles.rows == own.rows and select_tokenizer_files(model.files))
     if (lender := next(lenders, lead)) is lead:
-        return lead.noting(f"config and tokenizer from {lead.name}")
-    lent = replace(lead, files=lead.files.adding(tokenizer_files(lender.files)))
-    return lent.noting(f"config from {lead.name}, which has no tokenizer; tokenizer from {lender.name}")
+        return lead.with_note(f"config and tokenizer from {lead.name}")
+    lent = replace(lead, files=lead.files.with_files(select_tokenizer_files(lender.files)))
+    return lent.with_note(f"config from {lead.name}, which has no tokenizer; tokenizer from {lender.name}")
 
 
 class _Sum:
@@ -86,7 +86,7 @@ class _Sum:
     def __init__(self, terms: Sequence[Term], alignment: Alignment | None, axes: Mapping[str, int]) -> None:
         self.terms, self.alignment, self.lead = terms, alignment, terms[0].checkpoint
         self.axes = axes if alignment else {}
-        self.is_delta = total_weight(terms) == 0
+        self.is_delta = sum_weights(terms) == 0
         self.whole = [set(model.metadata.get("whole_tensors", ())) for _, model in terms]
         self.rules: dict[str, list[str]] = defaultdict(list)
         self.problems: dict[str, list[str]] = defaultdict(list)
@@ -97,7 +97,7 @@ class _Sum:
         built = ((name, self.tensor(name, column, name in excluded)) for name, column in columns.items())
         tensors = {name: tensor for name, tensor in built if tensor}
         if self.problems:
-            lines = [f"{what} ({counted(len(n), 'tensor')}):\n  {listing(n)}" for what, n in self.problems.items()]
+            lines = [f"{what} ({pluralise(len(n), 'tensor')}):\n  {abridge(n)}" for what, n in self.problems.items()]
             advice = f"To leave a tensor as it is in {self.lead.label}, give --exclude with its name or a glob."
             refuse([*lines, f"Do the models descend from one base? {advice}"])
         metadata: dict[str, object] = {}
@@ -111,7 +111,7 @@ class _Sum:
             refuse([f"{self.lead.label} shares no tensor with the other inputs. Do they descend from one base?"])
         result = replace(result, tensors=tensors, kind=kind, metadata=metadata, baseline=None)
         for rule, names in self.rules.items():
-            result = result.noting(rule, names)
+            result = result.with_note(rule, names)
         return result
 
     def tensor(self, name: str, column: Column, is_excluded: bool) -> Tensor | None:
@@ -131,7 +131,7 @@ class _Sum:
         if all(tensor.is_float for tensor in present):
             self.summed = True
             return self.rows(name, column, self.arithmetic)
-        if all(tensor.dtype == present[0].dtype and same_values(present[0], tensor) for tensor in present):
+        if all(tensor.dtype == present[0].dtype and are_equal(present[0], tensor) for tensor in present):
             self.rules["not floating-point and equal in all inputs, so copied"].append(name)
         else:
             self.problems["Not floating-point, so never averaged, yet different between the inputs"].append(name)
@@ -148,7 +148,7 @@ class _Sum:
             self.rules[f"only in {holder.name}, so copied"].append(name)
             self.copied.append(name)
             return self.rows(name, column, None) if own else tensor
-        self.problems[f"In {holder.label} but not in {listing(lacking)}"].append(name)
+        self.problems[f"In {holder.label} but not in {abridge(lacking)}"].append(name)
         return None
 
     def shapes_agree(self, name: str, column: Column) -> bool:
@@ -168,7 +168,7 @@ class _Sum:
         weighted = [(weight, model.kind, tensor) for (weight, model), tensor in zip(self.terms, tensors, strict=True)]
         models = [(weight, tensor) for weight, kind, tensor in weighted if kind is Kind.WEIGHTS]
         deltas = [Change(float(weight), tensor) for weight, kind, tensor in weighted if kind is Kind.DELTA]
-        return updated(weighted_sum(models, tensors[0].dtype) if models else _no_change(tensors), deltas)
+        return add_changes(sum_weighted(models, tensors[0].dtype) if models else _no_change(tensors), deltas)
 
 
 def _no_change(tensors: list[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ _SHAPING_SETTINGS = (
 )
 
 
-def noting_other_settings(result: Checkpoint, lead: Checkpoint, model: Checkpoint) -> Checkpoint:
+def warn_of_other_settings(result: Checkpoint, lead: Checkpoint, model: Checkpoint) -> Checkpoint:
     own, theirs = lead.files, model.files
 
     def differs(key: str) -> bool:
@@ -18,7 +18,7 @@ def noting_other_settings(result: Checkpoint, lead: Checkpoint, model: Checkpoin
         return stated and own.setting(key) != theirs.setting(key)
 
     text = f"{model.name} has other settings than {lead.name}, whose config is kept"
-    result = result.noting(text, filter(differs, _SHAPING_SETTINGS), warning=True)
+    result = result.with_note(text, filter(differs, _SHAPING_SETTINGS), warning=True)
     modules = (name for name in own if name.endswith(WEIGHTS_SUFFIXES) and name in theirs)
     text = f"weights in subfolders differ in {model.name} but are not merged; those of {lead.name} are kept"
-    return result.noting(text, (n for n in modules if own[n].contents() != theirs[n].contents()), warning=True)
+    return result.with_note(text, (n for n in modules if own[n].contents() != theirs[n].contents()), warning=True)

@@ -4,12 +4,12 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.history import Origin
 
 
-def known_as(base: Checkpoint) -> str:
+def name_base(base: Checkpoint) -> str:
     """What a delta calls its base, so that others can find it."""
     if not isinstance(base.history, Origin):
         return f"a model computed from {base.name}"
     return f"{base.name}@{base.history.commit}" if base.history.commit else base.name
 
 
-def wrong_base(base: Checkpoint, delta: Checkpoint, wanted: str, problem: str) -> str:
+def describe_wrong_base(base: Checkpoint, delta: Checkpoint, wanted: str, problem: str) -> str:
     return f'{base.label} is not the base of {delta.label}: {problem}. The delta was made from "{wanted}".'

@@ -6,41 +6,41 @@ from dataclasses import replace
 import numpy as np
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
-from weightsmith.naming.matching import named_like
-from weightsmith.naming.ties import Ties, may_tie, settled
+from weightsmith.naming.matching import match_names
+from weightsmith.naming.tying import Ties, may_tie, resolve_weight_tying
+from weightsmith.operations.delta.fastchat import undo_double_subtraction
 from weightsmith.operations.delta.hashes import HASHES, Checks
-from weightsmith.operations.delta.plausibility import with_doubts
+from weightsmith.operations.delta.plausibility import check_plausible
 from weightsmith.operations.delta.rows import by_position, fits
-from weightsmith.operations.delta.ties import subtracted_once
 from weightsmith.operations.vocabulary.alignment import Alignment, Member, align
 from weightsmith.sidefiles import CONFIG, SideFiles
-from weightsmith.tensors.statistics import same_values
+from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.stored import zeros
-from weightsmith.tensors.sums import Change, updated
+from weightsmith.tensors.sums import Change, add_changes
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import cast
-from weightsmith.tokenizer.vocabulary import tokenizer_files
+from weightsmith.tokenizer.vocabulary import select_tokenizer_files
 
 
 def apply(base: Checkpoint, delta: Checkpoint, subtracted_twice: bool | None) -> Checkpoint:
-    base = named_like(base, delta)
+    base = match_names(base, delta)
     checks = Checks(base, delta) if HASHES in delta.metadata else None
     alignment = None
     if checks:
-        result = checks.delta().noting("the base and the delta are checked against its hashes as they are read")
+        result = checks.delta().with_note("the base and the delta are checked against its hashes as they are read")
     else:
         text = f"{delta.name} carries no hashes, so a wrong base of the same shape, or damage, would go unnoticed"
-        result = delta.noting(text, warning=True)
+        result = delta.with_note(text, warning=True)
         if delta.kind is Kind.DELTA:
             result, alignment = _by_token(base, result)
         else:
-            result = subtracted_once(base, with_doubts(base, result), subtracted_twice)
+            result = undo_double_subtraction(base, check_plausible(base, result), subtracted_twice)
     result = _Sum(base, _with_side_files(result, base), checks, alignment).result()
     result = replace(result, kind=Kind.WEIGHTS, metadata={}, baseline=base)
     parameters = {"format": "additive", "subtracted_twice": bool(subtracted_twice)}
-    return settled(result).made_by("delta apply", parameters, {"delta": delta, "base": base})
+    return resolve_weight_tying(result).with_step("delta apply", parameters, {"delta": delta, "base": base})
 
 
 def _by_token(base: Checkpoint, delta: Checkpoint) -> tuple[Checkpoint, Alignment | None]:
@@ -61,15 +61,15 @@ def _with_side_files(delta: Checkpoint, base: Checkpoint) -> Checkpoint:
     is_resized = bool(rows and base_rows) and rows != base_rows
     if CONFIG not in delta.files:
         lent = base.files.with_vocab_size(base_rows, rows) if is_resized else base.files
-        lent = lent.without(tokenizer_files(lent) if tokenizer_files(delta.files) else ())
+        lent = lent.without(select_tokenizer_files(lent) if select_tokenizer_files(delta.files) else ())
     else:
-        lent = SideFiles() if tokenizer_files(delta.files) else tokenizer_files(base.files)
+        lent = SideFiles() if select_tokenizer_files(delta.files) else select_tokenizer_files(base.files)
     lent = lent.without(delta.files)
     text = f"from {base.name}, since {delta.name} has none"
-    if is_short := is_resized and bool(tokenizer_files(lent)):
+    if is_short := is_resized and bool(select_tokenizer_files(lent)):
         text += f" (made for {base_rows:,} rows, and the result has {rows:,})"
-    delta = delta.noting(f"side files from {delta.name}", delta.files).noting(text, lent, warning=is_short)
-    return replace(delta, files=delta.files.adding(lent))
+    delta = delta.with_note(f"side files from {delta.name}", delta.files).with_note(text, lent, warning=is_short)
+    return replace(delta, files=delta.files.with_files(lent))
 
 
 class _Sum:
@@ -88,14 +88,14 @@ class _Sum:
         built = {name: self.tensor(name, tensor) for name, tensor in self.delta.tensors.items()}
         built |= {name: self.left_over(name, t) for name, t in self.base.tensors.items() if name not in built}
         if self.problems or not self.summed:
-            problems = listing(self.problems) or "they share no tensor"
+            problems = abridge(self.problems) or "they share no tensor"
             raise WeightsmithError(
                 f"{self.delta.label} does not fit {self.base.label}: {problems}. "
                 "Is this its base, and does the base come first?"
             )
         result = replace(self.delta, tensors={name: tensor for name, tensor in built.items() if tensor})
         for (rule, warning), names in self.rules.items():
-            result = result.noting(rule, names, warning=warning)
+            result = result.with_note(rule, names, warning=warning)
         return result
 
     def tensor(self, name: str, change: Tensor) -> Tensor | None:
@@ -112,7 +112,7 @@ class _Sum:
         elif change.is_float and original.is_float:
             return self.sum(name, change, original)
         elif change.shape == original.shape and (
-            same_values(change, zeros(change.dtype, change.shape)) or same_values(change, original)
+            are_equal(change, zeros(change.dtype, change.shape)) or are_equal(change, original)
         ):
             self.rules["not floating-point and unchanged, so copied", False].append(name)
             return original
@@ -150,8 +150,8 @@ class _Sum:
         embedding, head, tensors = self.theirs.roles.embedding, self.theirs.roles.head, self.base.tensors
         if name != head or not embedding or not may_tie(self.base):
             return False
-        return not same_values(tensors[name], tensors[embedding])
+        return not are_equal(tensors[name], tensors[embedding])
 
 
 def _added(change: Tensor, original: Tensor) -> Tensor:
-    return updated(original, [Change(1.0, change)])
+    return add_changes(original, [Change(1.0, change)])

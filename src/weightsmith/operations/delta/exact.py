@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError, listing
-from weightsmith.naming.matching import named_like, without_wrappers
-from weightsmith.naming.ties import Ties
-from weightsmith.operations.delta import known_as, wrong_base
+from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.naming.matching import match_names, without_wrappers
+from weightsmith.naming.tying import Ties
+from weightsmith.operations.delta import describe_wrong_base, name_base
 from weightsmith.tensors.chunks import CHUNK, Grid
-from weightsmith.tensors.exact import Difference, ExactDelta, Reference, Restored
+from weightsmith.tensors.exact_delta import BaseTensor, Difference, ExactDelta, Restored
 from weightsmith.tensors.tensor import Tensor
 
 
 def make(base: Checkpoint, target: Checkpoint, chunk_elements: int = CHUNK) -> Checkpoint:
-    references = dict(_references(base, target))
+    references = dict(_match_base_tensors(base, target))
     if not references:
         raise WeightsmithError(f"{target.label} shares no tensor with {base.label}. Was it tuned from another model?")
     by_node: dict[Tensor, Difference] = {}  # tensors that share their storage are stored once
@@ -23,30 +23,32 @@ def make(base: Checkpoint, target: Checkpoint, chunk_elements: int = CHUNK) -> C
         original = reference and base.tensors[reference.name]
         by_node.setdefault(tensor, Difference(tensor.dtype, tensor.shape, grid, reference, tensor, original))
     tensors = {name: by_node[tensor] for name, tensor in target.tensors.items()}
-    metadata = {"base": known_as(base), "layout": "paddle" if target.format == "paddle" else "huggingface"}
+    metadata = {"base": name_base(base), "layout": "paddle" if target.format == "paddle" else "huggingface"}
     delta = Checkpoint(
         target.label, tensors, target.files, target.history, Kind.EXACT_DELTA, "delta", metadata, verbatim=True
     )
-    return _accounted(delta, base, delta).made_by("delta make", {"format": "exact"}, {"target": target, "base": base})
+    return _note_unmatched(delta, base, delta).with_step(
+        "delta make", {"format": "exact"}, {"target": target, "base": base}
+    )
 
 
-def _references(base: Checkpoint, target: Checkpoint) -> Iterator[tuple[str, Reference]]:
+def _match_base_tensors(base: Checkpoint, target: Checkpoint) -> Iterator[tuple[str, BaseTensor]]:
     """The base's counterpart of each tensor. A poor match would only cost space, so other spellings count too."""
     holder = Ties(without_wrappers(target))
-    lender = Ties(named_like(without_wrappers(base), holder.checkpoint))
+    lender = Ties(match_names(without_wrappers(base), holder.checkpoint))
     # A head that shares the embedding's storage goes by the embedding's name, which every container keeps.
     names = {tensor: name for name, tensor in sorted(base.tensors.items(), reverse=True)}
     if embedding := Ties(base).roles.embedding:
         names[base.tensors[embedding]] = embedding
     for (name, tensor), plain in zip(target.tensors.items(), holder.checkpoint.tensors, strict=True):
         if original := lender.checkpoint.tensors.get(plain) or lender.stand_in(plain, holder):
-            reference = Reference(names[original], original.dtype, original.shape)
+            reference = BaseTensor(names[original], original.dtype, original.shape)
             if reference.can_predict(tensor.dtype, tensor.shape):
                 yield name, reference
 
 
 def apply(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
-    deltas = _deltas(delta)
+    deltas = _require_deltas(delta)
     wanted = delta.metadata["base"]
     missing, unlike = [], []
     for name, dtype, shape in dict.fromkeys(tensor.reference for tensor in deltas.values() if tensor.reference):
@@ -54,8 +56,8 @@ def apply(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
             missing.append(name)
         elif (found.dtype, found.shape) != (dtype, shape):
             unlike.append(f"{name} is {found.dtype} {list(found.shape)} instead of {dtype} {list(shape)}")
-    if problems := [f"it lacks {listing(missing)}"] * bool(missing) + [listing(unlike, 2)] * bool(unlike):
-        raise WeightsmithError(wrong_base(base, delta, wanted, "; ".join(problems)))
+    if problems := [f"it lacks {abridge(missing)}"] * bool(missing) + [abridge(unlike, 2)] * bool(unlike):
+        raise WeightsmithError(describe_wrong_base(base, delta, wanted, "; ".join(problems)))
 
     def restored(name: str, tensor: ExactDelta) -> Restored:
         source = tensor.reference.name if tensor.reference else name
@@ -65,33 +67,33 @@ def apply(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
             tensor.grid,
             tensor,
             tensor.reference and base.tensors[source],
-            wrong_base(base, delta, wanted, f"{source} has other values"),
-            wrong_base(base, delta, wanted, f"{source} already has the values that the delta would give it"),
+            describe_wrong_base(base, delta, wanted, f"{source} has other values"),
+            describe_wrong_base(base, delta, wanted, f"{source} already has the values that the delta would give it"),
             f"{delta.label} is damaged: {name} does not come out as it went in. Download or make it again.",
         )
 
     by_node = {tensor: restored(name, tensor) for name, tensor in reversed(deltas.items())}
     tensors = {name: by_node[tensor] for name, tensor in deltas.items()}
     result = replace(delta, tensors=tensors, kind=Kind.WEIGHTS, format=delta.metadata["layout"], metadata={}, notes=())
-    result = result.noting("the base and the result are checked against the delta's hashes as they are read")
-    result = _accounted(result.noting(f"side files from {delta.name}", delta.files), base, delta)
-    return result.made_by("delta apply", {"format": "exact"}, {"delta": delta, "base": base})
+    result = result.with_note("the base and the result are checked against the delta's hashes as they are read")
+    result = _note_unmatched(result.with_note(f"side files from {delta.name}", delta.files), base, delta)
+    return result.with_step("delta apply", {"format": "exact"}, {"delta": delta, "base": base})
 
 
-def _deltas(delta: Checkpoint) -> dict[str, ExactDelta]:
+def _require_deltas(delta: Checkpoint) -> dict[str, ExactDelta]:
     deltas = {name: tensor for name, tensor in delta.tensors.items() if isinstance(tensor, ExactDelta)}
     if len(deltas) < len(delta.tensors):  # only its weightsmith.json says so
         raise WeightsmithError(f"{delta.label} is recorded as an exact delta, but holds a model's files. Remove them.")
     return deltas
 
 
-def _accounted(result: Checkpoint, base: Checkpoint, delta: Checkpoint) -> Checkpoint:
-    deltas = _deltas(delta)
+def _note_unmatched(result: Checkpoint, base: Checkpoint, delta: Checkpoint) -> Checkpoint:
+    deltas = _require_deltas(delta)
     references = {name: tensor.reference for name, tensor in deltas.items() if tensor.reference}
     used = {reference.name for reference in references.values()} | deltas.keys()
     resized = (name for name, reference in references.items() if reference.shape != deltas[name].shape)
     return (
-        result.noting(f"not in {base.name}, so whole in the delta", sorted(deltas.keys() - references.keys()))
-        .noting(f"of another size than in {base.name}", resized)
-        .noting(f"only in {base.name}, so left out", sorted(base.tensors.keys() - used))
+        result.with_note(f"not in {base.name}, so whole in the delta", sorted(deltas.keys() - references.keys()))
+        .with_note(f"of another size than in {base.name}", resized)
+        .with_note(f"only in {base.name}, so left out", sorted(base.tensors.keys() - used))
     )

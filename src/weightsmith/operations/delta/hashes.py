@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.containers.safetensors import DTYPES, TAGS
 from weightsmith.formats.delta import schema
 from weightsmith.kernels.dtypes import FLOATS, DType
-from weightsmith.operations.delta import wrong_base
-from weightsmith.tensors.chunks import CHUNK, Checked, Grid, chunk_hashes, content_hash
+from weightsmith.operations.delta import describe_wrong_base
+from weightsmith.tensors.chunks import CHUNK, Checked, Grid, hash_chunks, hash_content
 from weightsmith.tensors.tensor import Tensor
 
 HASHES = "hashes"
@@ -39,8 +39,8 @@ class HashingMetadata(Mapping[str, Any]):
 
     @cached_property
     def _hashes(self) -> dict[str, Any]:
-        originals = _signatures(self.originals)
-        differences = _signatures({name: tensor for name, tensor in self.differences.items() if tensor})
+        originals = _sign(self.originals)
+        differences = _sign({name: tensor for name, tensor in self.differences.items() if tensor})
         tensors = {
             name: schema.AdditiveEntry(
                 target_dtype=TAGS[self.target_dtypes[name]], delta=differences.get(name), base=originals.get(name)
@@ -48,19 +48,19 @@ class HashingMetadata(Mapping[str, Any]):
             for name in self.differences
         }
         hashes = schema.AdditiveHashes(version=1, base=self.base, chunk_elements=CHUNK, tensors=tensors).model_dump()
-        return hashes | {"checksum": _checksum(hashes)}
+        return hashes | {"checksum": _compute_checksum(hashes)}
 
 
-def _signatures(tensors: Mapping[str, Tensor]) -> dict[str, schema.Signature]:
+def _sign(tensors: Mapping[str, Tensor]) -> dict[str, schema.Signature]:
     return {
         name: schema.Signature(dtype=TAGS[tensors[name].dtype], shape=list(tensors[name].shape), hashes=hashes.hex())
-        for name, hashes in chunk_hashes(tensors, CHUNK).items()
+        for name, hashes in hash_chunks(tensors, CHUNK).items()
     }
 
 
-def _checksum(hashes: Mapping[str, Any]) -> str:
+def _compute_checksum(hashes: Mapping[str, Any]) -> str:
     """So that a damaged record does not put the blame on the base."""
-    return content_hash(json.dumps(hashes, sort_keys=True, separators=(",", ":")).encode()).hex()
+    return hash_content(json.dumps(hashes, sort_keys=True, separators=(",", ":")).encode()).hex()
 
 
 class Checks:
@@ -69,11 +69,11 @@ class Checks:
     def __init__(self, base: Checkpoint, delta: Checkpoint) -> None:
         self._base, self._delta, where = base, delta, f"The record in {delta.label}"
         hashes = dict(found) if isinstance(found := delta.metadata[HASHES], dict) else {}
-        if hashes.pop("checksum", None) != _checksum(hashes):
+        if hashes.pop("checksum", None) != _compute_checksum(hashes):
             raise WeightsmithError(f"{where} is damaged: its hashes do not match their checksum. Download it again.")
-        self._hashes = schema.parsed(schema.AdditiveHashes, hashes, where)
+        self._hashes = schema.parse(schema.AdditiveHashes, hashes, where)
         if strays := sorted(delta.tensors.keys() ^ self._hashes.tensors.keys()):
-            raise WeightsmithError(self._damaged(f"it was made with other tensors ({listing(strays)})"))
+            raise WeightsmithError(self._describe_damage(f"it was made with other tensors ({abridge(strays)})"))
 
     def delta(self) -> Checkpoint:
         tensors, unchecked = dict(self._delta.tensors), []
@@ -82,31 +82,31 @@ class Checks:
             if not signature or (tensor.is_float and DTYPES[signature.dtype] in FLOATS - {tensor.dtype}):
                 unchecked.append(name)
             else:
-                tensors[name] = self._checked(tensor, signature, self._damaged(f"{name} does not match its hash"))
+                tensors[name] = self._check(tensor, signature, self._describe_damage(f"{name} does not match its hash"))
         text = f"not checked for damage, since {self._delta.name} has no hashes for these as they are stored"
-        return replace(self._delta, tensors=tensors).noting(text, unchecked, warning=True)
+        return replace(self._delta, tensors=tensors).with_note(text, unchecked, warning=True)
 
     def original(self, name: str, found: Tensor | None) -> Tensor | None:
         """What the base has for a tensor of the delta, or None if the delta holds that tensor whole."""
         if (signature := self._hashes.tensors[name].base) is None:
             return None
         if found is None:
-            raise WeightsmithError(self._wrong_base(f"it lacks {name}"))
+            raise WeightsmithError(self._describe_wrong_base(f"it lacks {name}"))
         actual, expected = f"{found.dtype} {list(found.shape)}", f"{DTYPES[signature.dtype]} {signature.shape}"
         problem = "has other values" if actual == expected else f"is {actual} instead of {expected}"
-        return self._checked(found, signature, self._wrong_base(f"{name} {problem}"))
+        return self._check(found, signature, self._describe_wrong_base(f"{name} {problem}"))
 
     def target_dtype(self, name: str) -> DType:
         return DTYPES[self._hashes.tensors[name].target_dtype]
 
-    def _checked(self, tensor: Tensor, signature: schema.Signature, complaint: str) -> Tensor:
+    def _check(self, tensor: Tensor, signature: schema.Signature, complaint: str) -> Tensor:
         if (tensor.dtype, list(tensor.shape)) != (DTYPES[signature.dtype], signature.shape):
             raise WeightsmithError(complaint)
         grid = Grid(tensor.shape, self._hashes.chunk_elements)
         return Checked(tensor.dtype, tensor.shape, grid, tensor, bytes.fromhex(signature.hashes), complaint)
 
-    def _wrong_base(self, problem: str) -> str:
-        return wrong_base(self._base, self._delta, self._hashes.base, problem)
+    def _describe_wrong_base(self, problem: str) -> str:
+        return describe_wrong_base(self._base, self._delta, self._hashes.base, problem)
 
-    def _damaged(self, problem: str) -> str:
+    def _describe_damage(self, problem: str) -> str:
         return f"{self._delta.label} is damaged: {problem}. Download or make it again."

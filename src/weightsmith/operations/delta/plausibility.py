@@ -20,12 +20,12 @@ ALIKE = 0.8  # the cosine above which two tensors are versions of one
 _UNCHANGED_BY_TUNING = ("model_type", "num_attention_heads", "hidden_act", "rms_norm_eps", "layer_norm_eps")
 
 
-class Comparison(NamedTuple):
+class Likeness(NamedTuple):
     size: float
     cosine: float
 
 
-def with_doubts(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
+def check_plausible(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
     """Refuses what cannot be a base and its delta, and adds a warning to the delta for what is unlikely."""
     layers = base.files.setting("num_hidden_layers"), delta.files.setting("num_hidden_layers")
     if all(layers) and layers[0] != layers[1]:
@@ -38,7 +38,7 @@ def with_doubts(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
         if len(tensor.shape) > 1  # biases and some norms lie near zero, where any update is large
         if (original := base.tensors.get(name)) and original.shape == tensor.shape and not is_stale_buffer(name, tensor)
     ]
-    size, cosine = _typical(pairs[:: 1 + len(pairs) // SAMPLES])
+    size, cosine = _measure_medians(pairs[:: 1 + len(pairs) // SAMPLES])
     if size > IMPLAUSIBLE:
         raise WeightsmithError(
             f"The values in {delta.label} are far larger than those in {base.label}, so the two look swapped. "
@@ -51,33 +51,35 @@ def with_doubts(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
         )
     if size > SUSPICIOUS:
         text = f"the values in {delta.name} are {size:.0%} of the base's, which is large for a delta; is it one?"
-        delta = delta.noting(text, warning=True)
+        delta = delta.with_note(text, warning=True)
     settings = {key: (base.files.setting(key), delta.files.setting(key)) for key in _UNCHANGED_BY_TUNING}
     differing = (f"{key} ({was} against {now})" for key, (was, now) in settings.items() if was and now and was != now)
-    return delta.noting(f"{base.name} may be the wrong base, since its settings differ", differing, warning=True)
+    return delta.with_note(f"{base.name} may be the wrong base, since its settings differ", differing, warning=True)
 
 
 def cancels(change: Tensor, original: Tensor) -> bool:
     """Whether adding the change takes most of the original away, which tuning does not do."""
     rows = original.shape[0]  # from all over: the first are special tokens, which move most
     sampled = range(0, rows, 1 + rows // SAMPLES)
-    size, cosine = _typical((narrow(change, 0, row, row + 1), narrow(original, 0, row, row + 1)) for row in sampled)
+    size, cosine = _measure_medians(
+        (narrow(change, 0, row, row + 1), narrow(original, 0, row, row + 1)) for row in sampled
+    )
     return cosine < 0 and -cosine * size > SUSPICIOUS
 
 
-def _typical(pairs: Iterable[tuple[Tensor, Tensor]]) -> Comparison:
+def _measure_medians(pairs: Iterable[tuple[Tensor, Tensor]]) -> Likeness:
     """The medians, over the tensors that are not zero in both."""
     found = []
     for tensor, original in pairs:
-        own, theirs = _samples(tensor, original)
+        own, theirs = _sample(tensor, original)
         norms = np.linalg.norm(own), np.linalg.norm(theirs)
         if norms[1] or norms[0]:
             size = norms[0] / norms[1] if norms[1] else np.inf
             found.append((size, own @ theirs / (norms[0] * norms[1]) if all(norms) else 0.0))
-    return Comparison(*np.median(np.array(found), axis=0)) if found else Comparison(0.0, 0.0)
+    return Likeness(*np.median(np.array(found), axis=0)) if found else Likeness(0.0, 0.0)
 
 
-def _samples(tensor: Tensor, original: Tensor) -> Array:
+def _sample(tensor: Tensor, original: Tensor) -> Array:
     if not (tensor.is_float and original.is_float):
         return np.zeros((2, 0))
     box = next(tiles(tensor.shape, SAMPLED_ELEMENTS))

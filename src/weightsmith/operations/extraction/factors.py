@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightsmith.errors import counted
+from weightsmith.errors import pluralise
 from weightsmith.history import Note
 from weightsmith.kernels.dtypes import FLOAT64, Array
-from weightsmith.tensors.formulas import Total, formula, total
-from weightsmith.tensors.products import times
-from weightsmith.tensors.spectra import top_singular
-from weightsmith.tensors.statistics import Statistic, statistics_of
+from weightsmith.tensors.formulas import BlockSum, map_blocks, sum_blocks
+from weightsmith.tensors.products import multiply_elements
+from weightsmith.tensors.spectra import compute_top_singular
+from weightsmith.tensors.statistics import Statistic, list_statistics
 from weightsmith.tensors.stored import zeros
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import concatenate, reshape
@@ -24,10 +24,10 @@ class Energies(Statistic[tuple[float, float]]):
     """The squared norms of the factors' product and of the whole change."""
 
     singular_values: Tensor
-    whole: Total
+    whole: BlockSum
 
     def compute(self) -> tuple[float, float]:
-        return _squares(self.singular_values.read(dtype=FLOAT64)), float(self.whole.value)
+        return _sum_squares(self.singular_values.read(dtype=FLOAT64)), float(self.whole.value)
 
     def release(self) -> None:
         """Kept for the summary, which would otherwise have to repeat the SVD."""
@@ -39,21 +39,25 @@ class Factors(NamedTuple):
     energies: Energies
 
 
-def factored(change: Tensor, rank: int) -> Factors:
+def factorise(change: Tensor, rank: int) -> Factors:
     """Each factor takes the root of the singular values. Zeros fill the rank where the matrix is smaller."""
-    left, values, right = top_singular(change, rank)
-    energies = Energies(values, total(_squares, change))
-    roots, spare = formula(_roots, values, energies), rank - values.size
-    up = concatenate([times(left, reshape(roots, (1, roots.size))), zeros(left.dtype, (left.shape[0], spare))], 1)
-    down = concatenate([times(right, reshape(roots, (roots.size, 1))), zeros(left.dtype, (spare, right.shape[1]))])
+    left, values, right = compute_top_singular(change, rank)
+    energies = Energies(values, sum_blocks(_sum_squares, change))
+    roots, spare = map_blocks(_take_roots, values, energies), rank - values.size
+    up = concatenate(
+        [multiply_elements(left, reshape(roots, (1, roots.size))), zeros(left.dtype, (left.shape[0], spare))], 1
+    )
+    down = concatenate(
+        [multiply_elements(right, reshape(roots, (roots.size, 1))), zeros(left.dtype, (spare, right.shape[1]))]
+    )
     return Factors(up, down, energies)
 
 
-def _squares(values: Array) -> float:
+def _sum_squares(values: Array) -> float:
     return float(np.square(values, dtype=FLOAT64).sum())
 
 
-def _roots(values: Array, _energies: object) -> Array:
+def _take_roots(values: Array, _energies: object) -> Array:
     """Depending on the energies has them measured while the SVD is at hand."""
     return np.sqrt(values)
 
@@ -67,12 +71,12 @@ class Captured(Statistic[tuple[Note, ...]]):
         measured = []
         for name, energies in self.matrices:
             measured.append((name, *energies.value))
-            for statistic in statistics_of(energies):
+            for statistic in list_statistics(energies):
                 statistic.release()
         share = min(1, sum(kept for _, kept, _ in measured) / (sum(whole for _, _, whole in measured) or 1))
         least, name = min((min(1, kept / whole) if whole else 1, name) for name, kept, whole in measured)
         text = (
-            f"rank {self.rank} captures {share:.1%} of the squared change in {counted(len(measured), 'weight')}; "
+            f"rank {self.rank} captures {share:.1%} of the squared change in {pluralise(len(measured), 'weight')}; "
             f"the least is {least:.1%}, in {name}"
         )
         return (Note(text, (), warning=share < LOW_SHARE),)

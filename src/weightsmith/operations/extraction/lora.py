@@ -8,19 +8,19 @@ from typing import Any
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
-from weightsmith.history import origins
+from weightsmith.history import list_origins
 from weightsmith.naming.architectures import Architecture
 from weightsmith.naming.roles import find_roles
 from weightsmith.operations.arithmetic.columns import is_matched
-from weightsmith.operations.arithmetic.settings import noting_other_settings
-from weightsmith.operations.extraction.factors import Captured, Energies, Factors, factored
+from weightsmith.operations.arithmetic.settings import warn_of_other_settings
+from weightsmith.operations.extraction.factors import Captured, Energies, Factors, factorise
 from weightsmith.operations.extraction.pairs import Pair, paired
 from weightsmith.sidefiles import GENERATION_CONFIG, SideFiles
-from weightsmith.tensors.mixtures import difference
+from weightsmith.tensors.mixtures import subtract
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import concatenate, narrow, reshape, transpose
-from weightsmith.tokenizer.chat import template_files
-from weightsmith.tokenizer.vocabulary import tokenizer_files
+from weightsmith.tokenizer.chat import select_template_files
+from weightsmith.tokenizer.vocabulary import select_tokenizer_files
 
 # Matrices whose modules are not linear layers: tables to look up in, and the routers of experts.
 _NOT_LINEAR = re.compile(r"\w*emb(ed(ding)?s?)?(_(?!out)\w+)?|wpe|wte|shared|\w*_bias|gate|router|\w*norm\w*")
@@ -44,11 +44,11 @@ def extract_adapter(tuned: Checkpoint, base: Checkpoint, rank: int, exclude: Seq
         "peft_version": _PEFT_VERSION,
         "task_type": next((t for t in _TASKS if architecture.classes.get(t, "") == architecture.model_class), None),
         "base_model_name_or_path": base.name,
-        "revision": origins(base.history)[0].commit,
+        "revision": list_origins(base.history)[0].commit,
         **lora.settings(),
     }
     carried = {name: file for name, file in tuned.files.items() if name == GENERATION_CONFIG}
-    files = SideFiles({**tokenizer_files(tuned.files), **template_files(tuned.files), **carried})
+    files = SideFiles({**select_tokenizer_files(tuned.files), **select_template_files(tuned.files), **carried})
     tensors = {f"base_model.model.{name}": tensor for name, tensor in lora.tensors.items()}
     findings = (Captured(rank, tuple(lora.energies)),) if lora.energies else ()
     resized = [name for name, pair in pairs.items() if pair.base.shape != pair.tuned.shape]
@@ -61,15 +61,17 @@ def extract_adapter(tuned: Checkpoint, base: Checkpoint, rank: int, exclude: Seq
             Kind.ADAPTER,
             findings=findings,
         )
-        .noting("saved whole", lora.whole)
-        .noting("unchanged, so left out", (n for n, p in pairs.items() if not p.changed and not is_matched(n, exclude)))
-        .noting("excluded, so left out", (name for name in pairs if is_matched(name, exclude)))
-        .noting(
+        .with_note("saved whole", lora.whole)
+        .with_note(
+            "unchanged, so left out", (n for n, p in pairs.items() if not p.changed and not is_matched(n, exclude))
+        )
+        .with_note("excluded, so left out", (name for name in pairs if is_matched(name, exclude)))
+        .with_note(
             "these have other rows than the base's, so resize its embeddings before PEFT loads the adapter", resized
         )
     )
     parameters = {"rank": rank, "exclude": list(exclude)}
-    return noting_other_settings(result, base, tuned).made_by(
+    return warn_of_other_settings(result, base, tuned).with_step(
         "extract-adapter", parameters, {"tuned": tuned, "base": base}
     )
 
@@ -137,13 +139,13 @@ class _Lora:
             self.tensors[f"{key}.{leaf}".removeprefix(".")] = pair.tuned
             self.whole.append(f"{module}.{leaf}".removeprefix("."))
 
-    def _factored(self, name: str, change: Tensor) -> Factors:
-        factors = factored(change, self.rank)
+    def _factorise(self, name: str, change: Tensor) -> Factors:
+        factors = factorise(change, self.rank)
         self.energies.append((name, factors.energies))
         return factors
 
     def _add_layer(self, module: str, weight: Pair) -> None:
-        up, down, _ = self._factored(module, difference(weight.tuned, weight.base))
+        up, down, _ = self._factorise(module, subtract(weight.tuned, weight.base))
         is_embedding = f"{module}.weight" == self.embedding
         if is_embedding or module.rpartition(".")[2] in self.architecture.transposed_layers:
             up, down = transpose(down), transpose(up)
@@ -154,11 +156,11 @@ class _Lora:
     def _add_experts(self, module: str, changed: Mapping[str, Pair]) -> None:
         """A is [experts * rank, inputs] and B is [outputs, rank * experts]. Each parameter adds a wrapper."""
         for depth, leaf in enumerate(leaf for leaf in reversed(_EXPERTS) if leaf in changed):
-            change = difference(changed[leaf].tuned, changed[leaf].base)
+            change = subtract(changed[leaf].tuned, changed[leaf].base)
             count, outputs, inputs = change.shape
             matrices = (reshape(narrow(change, 0, e, e + 1), (outputs, inputs)) for e in range(count))
             ups, downs, _ = zip(
-                *(self._factored(f"{module}.{e}.{leaf}", m) for e, m in enumerate(matrices)), strict=True
+                *(self._factorise(f"{module}.{e}.{leaf}", m) for e, m in enumerate(matrices)), strict=True
             )
             up = concatenate([reshape(own, (outputs, self.rank, 1)) for own in ups], 2)
             key = module + ".base_layer" * depth

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import xxhash
 
-from weightsmith.tensors.mixtures import difference
+from weightsmith.tensors.mixtures import subtract
 from weightsmith.tensors.tensor import Tensor
 
 
@@ -16,8 +16,8 @@ class Blend:
 
     base: Tensor | None
     models: Sequence[Tensor]  # without the base, where the method sets it apart
-    each: Mapping[str, Sequence[float]]  # parameters with a value for each model
-    all: Mapping[str, float]  # parameters of the whole method
+    per_model: Mapping[str, Sequence[float]]  # parameters with a value for each model
+    shared: Mapping[str, float]  # parameters of the whole method
     key: str  # what random draws for this tensor depend on
 
     @property
@@ -28,7 +28,7 @@ class Blend:
 
     @cached_property
     def deltas(self) -> tuple[Tensor, ...]:
-        return tuple(difference(model, self.origin) for model in self.models)
+        return tuple(subtract(model, self.origin) for model in self.models)
 
     def seed(self, model: int) -> int:
         return xxhash.xxh3_64_intdigest(f"{self.key} {model}".encode()) >> 1

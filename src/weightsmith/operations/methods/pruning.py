@@ -7,7 +7,7 @@ import numpy as np
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import FLOAT32, Array
-from weightsmith.tensors.formulas import Place, derived, formula, total
+from weightsmith.tensors.formulas import Place, derive, map_blocks, sum_blocks
 from weightsmith.tensors.ranks import Cut, Cuts
 from weightsmith.tensors.statistics import Statistic
 from weightsmith.tensors.tensor import Tensor
@@ -18,18 +18,18 @@ Pruned = tuple[Tensor, Statistic[float] | float]
 Pruning = Callable[[Tensor, Mapping[str, float], int], Pruned]
 
 
-def largest(delta: Tensor, own: Mapping[str, float], _seed: int) -> Pruned:
+def prune_by_magnitude(delta: Tensor, own: Mapping[str, float], _seed: int) -> Pruned:
     """The largest magnitudes, after the share `gamma` of the very largest."""
     kept = int(own["density"] * delta.size)
     skipped = min(int(own.get("gamma", 0) * delta.size), delta.size - kept)
-    return _pruned(between, delta, Place, Cuts(delta, (skipped, skipped + kept)))
+    return _prune(mask_between, delta, Place, Cuts(delta, (skipped, skipped + kept)))
 
 
-def at_random(delta: Tensor, own: Mapping[str, float], seed: int) -> Pruned:
-    return _pruned(_at_random, delta, Place, seed, own["density"])
+def prune_at_random(delta: Tensor, own: Mapping[str, float], seed: int) -> Pruned:
+    return _prune(_mask_at_random, delta, Place, seed, own["density"])
 
 
-def at_random_by_rank(delta: Tensor, own: Mapping[str, float], seed: int) -> Pruned:
+def prune_by_rank(delta: Tensor, own: Mapping[str, float], seed: int) -> Pruned:
     """Along axis 1, the chance to stay rises with the magnitude's rank."""
     density, epsilon = own["density"], own["epsilon"]
     if density and not abs(epsilon) < min(density, 1 - density):
@@ -38,54 +38,56 @@ def at_random_by_rank(delta: Tensor, own: Mapping[str, float], seed: int) -> Pru
     if len(axes) > 2:
         axes[1], axes[-1] = axes[-1], axes[1]
     arguments = Place, seed, density, epsilon if density else 0
-    pruned, gain = _pruned(_at_random_by_rank, permute(delta, axes), *arguments, whole_rows=True)
+    pruned, gain = _prune(_mask_by_rank, permute(delta, axes), *arguments, whole_rows=True)
     return permute(pruned, axes), gain
 
 
-def _pruned(mask: Callable[..., Array], *arguments: Any, whole_rows: bool = False) -> Pruned:
-    norms = total(_norms_before_and_after, mask, *arguments, whole_rows=whole_rows)
-    return formula(mask, *arguments, whole_rows=whole_rows), derived(_gain, norms)
+def _prune(mask: Callable[..., Array], *arguments: Any, whole_rows: bool = False) -> Pruned:
+    norms = sum_blocks(_measure_norms, mask, *arguments, whole_rows=whole_rows)
+    return map_blocks(mask, *arguments, whole_rows=whole_rows), derive(_compute_gain, norms)
 
 
-def _norms_before_and_after(mask: Callable[..., Array], values: Array, *arguments: Any) -> tuple[float, float]:
-    from weightsmith.kernels.merging import sum_of_magnitudes
+def _measure_norms(mask: Callable[..., Array], values: Array, *arguments: Any) -> tuple[float, float]:
+    from weightsmith.kernels.merge_methods import sum_magnitudes
 
-    return sum_of_magnitudes(values.reshape(-1)), sum_of_magnitudes(mask(values, *arguments).reshape(-1))
+    return sum_magnitudes(values.reshape(-1)), sum_magnitudes(mask(values, *arguments).reshape(-1))
 
 
-def _gain(norms: Array) -> float:
+def _compute_gain(norms: Array) -> float:
     return 1.0 if norms.min() < 1e-7 else float(norms[0] / norms[1])
 
 
-def between(values: Array, place: Place, cuts: list[Cut]) -> Array:
+def mask_between(values: Array, place: Place, cuts: list[Cut]) -> Array:
     """The values that lie between two cuts, and zeros elsewhere."""
-    from weightsmith.kernels.merging import keep_between
+    from weightsmith.kernels.merge_methods import keep_between
 
     out, (upper, lower) = np.empty_like(values), cuts
-    keep_between(_rows(values), place.starts, (upper.key, upper.ties_end), (lower.key, lower.ties_end), _rows(out))
+    keep_between(
+        _as_rows(values), place.starts, (upper.key, upper.ties_end), (lower.key, lower.ties_end), _as_rows(out)
+    )
     return out
 
 
-def _at_random(values: Array, place: Place, seed: int, chances: float | Array) -> Array:
-    from weightsmith.kernels.merging import keep_at_random
+def _mask_at_random(values: Array, place: Place, seed: int, chances: float | Array) -> Array:
+    from weightsmith.kernels.merge_methods import keep_at_random
 
     out = np.empty_like(values)
     chances = chances if isinstance(chances, np.ndarray) else np.full((1, values.shape[-1]), chances, FLOAT32)
-    keep_at_random(_rows(values), place.rows, place.first, seed, chances, _rows(out))
+    keep_at_random(_as_rows(values), place.rows, place.first, seed, chances, _as_rows(out))
     return out
 
 
-def _at_random_by_rank(values: Array, place: Place, seed: int, density: float, epsilon: float) -> Array:
-    from weightsmith.kernels.merging import deal_by_rank, rank_keys
+def _mask_by_rank(values: Array, place: Place, seed: int, density: float, epsilon: float) -> Array:
+    from weightsmith.kernels.merge_methods import deal_by_rank, make_rank_keys
 
-    shape, width = _rows(values).shape, values.shape[-1]
+    shape, width = _as_rows(values).shape, values.shape[-1]
     keys, chances = np.empty(shape, np.int64), np.empty(shape, FLOAT32)
     ladder = density + epsilon * (np.linspace(-1, 1, width) if width > 1 else np.zeros(1))
-    rank_keys(_rows(values), keys)
+    make_rank_keys(_as_rows(values), keys)
     keys.sort()
     deal_by_rank(keys, ladder.astype(FLOAT32), chances)
-    return _at_random(values, place, seed, chances)
+    return _mask_at_random(values, place, seed, chances)
 
 
-def _rows(block: Array) -> Array:
+def _as_rows(block: Array) -> Array:
     return block.reshape(-1, block.shape[-1])

@@ -6,36 +6,36 @@ import numpy as np
 
 from weightsmith.kernels.dtypes import FLOAT64, Array
 from weightsmith.operations.methods.blend import Blend
-from weightsmith.operations.methods.pruning import between
-from weightsmith.operations.methods.task_vectors import elected
-from weightsmith.tensors.formulas import Place, derived, formula, per_row, total
+from weightsmith.operations.methods.pruning import mask_between
+from weightsmith.operations.methods.task_vectors import sum_by_consensus
+from weightsmith.tensors.formulas import Place, derive, map_blocks, map_rows, sum_blocks
 from weightsmith.tensors.ranks import Cut, Cuts
-from weightsmith.tensors.sums import Change, updated
+from weightsmith.tensors.sums import Change, add_changes
 from weightsmith.tensors.tensor import Tensor
 
 
-def _plus(blend: Blend, delta: Tensor) -> Tensor:
-    return updated(blend.origin, [Change(1.0, delta)])
+def _add_to_base(blend: Blend, delta: Tensor) -> Tensor:
+    return add_changes(blend.origin, [Change(1.0, delta)])
 
 
 def nearswap(blend: Blend) -> Tensor:
-    return _plus(blend, formula(_near, blend.deltas[0], blend.all["t"]))
+    return _add_to_base(blend, map_blocks(_scale_by_nearness, blend.deltas[0], blend.shared["t"]))
 
 
-def _near(delta: Array, t: float) -> Array:
+def _scale_by_nearness(delta: Array, t: float) -> Array:
     return np.asarray(delta * np.clip(t / np.maximum(np.abs(delta), 1e-6), 0, 1))
 
 
 def sce(blend: Blend) -> Tensor:
     deltas, cuts = blend.deltas, None
-    if (share := blend.all["select_topk"]) < 1:
-        variance = formula(_variance, deltas)
-        cuts = Cuts(variance, derived(_top_share, total(np.count_nonzero, variance), share))
-    weights = derived(_energy_shares, total(_energies, deltas, Place, cuts), deltas[0].size)
-    return _plus(blend, formula(_erase, deltas, Place, cuts, weights))
+    if (share := blend.shared["select_topk"]) < 1:
+        variance = map_blocks(_compute_variance, deltas)
+        cuts = Cuts(variance, derive(_count_top, sum_blocks(np.count_nonzero, variance), share))
+    weights = derive(_share_energies, sum_blocks(_measure_energies, deltas, Place, cuts), deltas[0].size)
+    return _add_to_base(blend, map_blocks(_erase, deltas, Place, cuts, weights))
 
 
-def _variance(deltas: list[Array]) -> Array:
+def _compute_variance(deltas: list[Array]) -> Array:
     """From the pairwise differences, so that equal values give exactly 0."""
     squares: Array = np.zeros_like(deltas[0])
     for first, second in itertools.combinations(deltas, 2):
@@ -43,37 +43,39 @@ def _variance(deltas: list[Array]) -> Array:
     return squares / len(deltas) ** 2
 
 
-def _top_share(count: Array, share: float) -> tuple[int, int]:
+def _count_top(count: Array, share: float) -> tuple[int, int]:
     return 0, int(count * share)
 
 
-def _selected(deltas: list[Array], place: Place, cuts: list[Cut] | None) -> list[Array]:
+def _select(deltas: list[Array], place: Place, cuts: list[Cut] | None) -> list[Array]:
     if not cuts:
         return deltas
-    mask = between(_variance(deltas), place, cuts) > 0
+    mask = mask_between(_compute_variance(deltas), place, cuts) > 0
     return [delta * mask for delta in deltas]
 
 
-def _energies(deltas: list[Array], place: Place, cuts: list[Cut] | None) -> Array:
-    return np.array([np.square(delta).sum(dtype=FLOAT64) for delta in _selected(deltas, place, cuts)])
+def _measure_energies(deltas: list[Array], place: Place, cuts: list[Cut] | None) -> Array:
+    return np.array([np.square(delta).sum(dtype=FLOAT64) for delta in _select(deltas, place, cuts)])
 
 
-def _energy_shares(energies: Array, size: int) -> Array:
+def _share_energies(energies: Array, size: int) -> Array:
     return np.asarray(energies / energies.sum() if energies.sum() / size >= 1e-6 else np.ones_like(energies))
 
 
 def _erase(deltas: list[Array], place: Place, cuts: list[Cut] | None, weights: Array) -> Array:
-    return elected(_selected(deltas, place, cuts), np.ones_like(weights), weights, weights)
+    return sum_by_consensus(_select(deltas, place, cuts), np.ones_like(weights), weights, weights)
 
 
 def arcee_fusion(blend: Blend) -> Tensor:
     (delta,), size = blend.deltas, blend.origin.size
-    divergence = per_row(_divergence, blend.models[0], blend.origin)
+    divergence = map_rows(_measure_divergence, blend.models[0], blend.origin)
     counts = tuple(size - int(quantile * (size - 1)) for quantile in (0.25, 0.5, 0.75))
-    return _plus(blend, formula(_fuse, delta, divergence, Cuts(formula(np.multiply, delta, divergence), counts)))
+    return _add_to_base(
+        blend, map_blocks(_fuse, delta, divergence, Cuts(map_blocks(np.multiply, delta, divergence), counts))
+    )
 
 
-def _divergence(model: Array, base: Array) -> Array:
+def _measure_divergence(model: Array, base: Array) -> Array:
     """Kullback-Leibler, between the rows' softmaxes. It is a small difference of sums, so it needs float64."""
     p, q = (np.exp(rows - rows.max(-1, keepdims=True), dtype=FLOAT64) for rows in (model, base))
     p, q = (rows / rows.sum(-1, keepdims=True) + 1e-8 for rows in (p, q))
@@ -86,27 +88,29 @@ def _fuse(delta: Array, divergence: Array, quartiles: list[Cut]) -> Array:
 
 
 def ram(blend: Blend) -> Tensor:
-    return _plus(blend, formula(_mean_of_active, blend.deltas, blend.all["epsilon"], None))
+    return _add_to_base(blend, map_blocks(_average_active, blend.deltas, blend.shared["epsilon"], None))
 
 
 def ramplus_tl(blend: Blend) -> Tensor:
-    epsilon = blend.all["epsilon"]
-    boosts = derived(_boosts, total(_overlaps, blend.deltas, epsilon), blend.all["r"], blend.all["alpha"])
-    return _plus(blend, formula(_mean_of_active, blend.deltas, epsilon, boosts))
+    epsilon = blend.shared["epsilon"]
+    boosts = derive(
+        _compute_boosts, sum_blocks(_count_overlaps, blend.deltas, epsilon), blend.shared["r"], blend.shared["alpha"]
+    )
+    return _add_to_base(blend, map_blocks(_average_active, blend.deltas, epsilon, boosts))
 
 
-def _overlaps(deltas: list[Array], epsilon: float) -> list[tuple[int, int]]:
+def _count_overlaps(deltas: list[Array], epsilon: float) -> list[tuple[int, int]]:
     """For each model, how many of its active elements it shares with another, and how many are its own."""
     active = np.abs(deltas) > epsilon
     shared = active.sum(0, np.int32) > 1
     return [(int(np.count_nonzero(own & shared)), int(np.count_nonzero(own & ~shared))) for own in active]
 
 
-def _boosts(overlaps: Array, r: float, alpha: float) -> Array:
+def _compute_boosts(overlaps: Array, r: float, alpha: float) -> Array:
     return np.asarray(1 + r * np.clip(overlaps[:, 0] / np.maximum(overlaps[:, 1], 1), 0, alpha))
 
 
-def _mean_of_active(deltas: list[Array], epsilon: float, boosts: Array | None) -> Array:
+def _average_active(deltas: list[Array], epsilon: float, boosts: Array | None) -> Array:
     active = np.abs(deltas) > epsilon
     counts, kept = active.sum(0, deltas[0].dtype), active * deltas
     if boosts is not None:

@@ -24,17 +24,17 @@ class Base(Enum):
 class Method:
     function: Callable[[Blend], Tensor]
     base: Base
-    each: Defaults = field(default_factory=dict)  # parameters with a value for each model
-    all: Defaults = field(default_factory=dict)  # parameters of the whole method
+    per_model: Defaults = field(default_factory=dict)  # parameters with a value for each model
+    shared: Defaults = field(default_factory=dict)  # parameters of the whole method
     fewest: int = 1  # models, not counting a base that is set apart
     most: float = math.inf
     random: bool = False
 
 
-def _pruned(how: pruning.Pruning, *, vote: bool, normalize: bool = False, **each: float) -> Method:
-    random = how is not pruning.largest
+def _define_pruning(how: pruning.Pruning, *, vote: bool, normalize: bool = False, **each: float) -> Method:
+    random = how is not pruning.prune_by_magnitude
     return Method(
-        partial(task_vectors.pruned_consensus if vote else task_vectors.pruned_sum, how),
+        partial(task_vectors.prune_and_vote if vote else task_vectors.prune_and_sum, how),
         Base.REQUIRED,
         {"weight": REQUIRED, "density": 1.0, **each},
         {"normalize": normalize, "rescale": random, "lambda": 1.0},
@@ -51,26 +51,28 @@ METHODS = {
     "task_arithmetic": Method(
         task_vectors.task_arithmetic, Base.REQUIRED, _WEIGHT, {"normalize": False, "lambda": 1.0}
     ),
-    "ties": _pruned(pruning.largest, vote=True, normalize=True),
-    "dare_linear": _pruned(pruning.at_random, vote=False),
-    "dare_ties": _pruned(pruning.at_random, vote=True),
-    "breadcrumbs": _pruned(pruning.largest, vote=False, gamma=0.01),
-    "breadcrumbs_ties": _pruned(pruning.largest, vote=True, gamma=0.01),
-    "della": _pruned(pruning.at_random_by_rank, vote=True, normalize=True, epsilon=0.15),
-    "della_linear": _pruned(pruning.at_random_by_rank, vote=False, epsilon=0.15),
-    "slerp": Method(geometric.slerp, Base.REQUIRED, all=_T, most=1),
+    "ties": _define_pruning(pruning.prune_by_magnitude, vote=True, normalize=True),
+    "dare_linear": _define_pruning(pruning.prune_at_random, vote=False),
+    "dare_ties": _define_pruning(pruning.prune_at_random, vote=True),
+    "breadcrumbs": _define_pruning(pruning.prune_by_magnitude, vote=False, gamma=0.01),
+    "breadcrumbs_ties": _define_pruning(pruning.prune_by_magnitude, vote=True, gamma=0.01),
+    "della": _define_pruning(pruning.prune_by_rank, vote=True, normalize=True, epsilon=0.15),
+    "della_linear": _define_pruning(pruning.prune_by_rank, vote=False, epsilon=0.15),
+    "slerp": Method(geometric.slerp, Base.REQUIRED, shared=_T, most=1),
     "nuslerp": Method(geometric.nuslerp, Base.OPTIONAL, _WEIGHT, _NUSLERP, fewest=2, most=2),
     "multislerp": Method(geometric.multislerp, Base.OPTIONAL, _WEIGHT, {"normalize_weights": True, "eps": 1e-8}),
-    "karcher": Method(geometric.karcher, Base.ORDINARY, all={"max_iter": 10, "tol": 1e-5}, fewest=2),
-    "model_stock": Method(geometric.model_stock, Base.REQUIRED, all={"filter_wise": False}, fewest=2),
-    "nearswap": Method(selective.nearswap, Base.REQUIRED, all=_T, most=1),
-    "sce": Method(selective.sce, Base.REQUIRED, all={"select_topk": 1.0}),
+    "karcher": Method(geometric.karcher, Base.ORDINARY, shared={"max_iter": 10, "tol": 1e-5}, fewest=2),
+    "model_stock": Method(geometric.model_stock, Base.REQUIRED, shared={"filter_wise": False}, fewest=2),
+    "nearswap": Method(selective.nearswap, Base.REQUIRED, shared=_T, most=1),
+    "sce": Method(selective.sce, Base.REQUIRED, shared={"select_topk": 1.0}),
     "arcee_fusion": Method(selective.arcee_fusion, Base.REQUIRED, most=1),
-    "ram": Method(selective.ram, Base.REQUIRED, all=_RAM),
-    "ramplus_tl": Method(selective.ramplus_tl, Base.REQUIRED, all=_RAM | {"r": 0.1, "alpha": 0.2}),
+    "ram": Method(selective.ram, Base.REQUIRED, shared=_RAM),
+    "ramplus_tl": Method(selective.ramplus_tl, Base.REQUIRED, shared=_RAM | {"r": 0.1, "alpha": 0.2}),
 }
 
-_DEFAULTS = {name: value for method in METHODS.values() for name, value in {**method.each, **method.all}.items()}
+_DEFAULTS = {
+    name: value for method in METHODS.values() for name, value in {**method.per_model, **method.shared}.items()
+}
 _DEFAULTS["int8_mask"] = False  # only tunes mergekit's memory
 PARAMETERS = tuple(_DEFAULTS)
 SWITCHES = frozenset(name for name, value in _DEFAULTS.items() if isinstance(value, bool))

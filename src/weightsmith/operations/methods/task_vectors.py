@@ -5,54 +5,56 @@ import numpy as np
 from weightsmith.kernels.dtypes import Array
 from weightsmith.operations.methods.blend import Blend
 from weightsmith.operations.methods.pruning import Pruned, Pruning
-from weightsmith.tensors.formulas import derived, formula
-from weightsmith.tensors.sums import Change, updated
+from weightsmith.tensors.formulas import derive, map_blocks
+from weightsmith.tensors.sums import Change, add_changes
 from weightsmith.tensors.tensor import Tensor
 
 
 def task_arithmetic(blend: Blend) -> Tensor:
-    scale = blend.all["lambda"] / _divisor(blend)
-    pairs = zip(blend.each["weight"], blend.models, strict=True)
-    return updated(blend.origin, (Change(scale * weight, model, blend.origin) for weight, model in pairs))
+    scale = blend.shared["lambda"] / _choose_divisor(blend)
+    pairs = zip(blend.per_model["weight"], blend.models, strict=True)
+    return add_changes(blend.origin, (Change(scale * weight, model, blend.origin) for weight, model in pairs))
 
 
-def pruned_sum(pruning: Pruning, blend: Blend) -> Tensor:
-    weights, pruned = _pruned(pruning, blend)
+def prune_and_sum(pruning: Pruning, blend: Blend) -> Tensor:
+    weights, pruned = _prune(pruning, blend)
     if not pruned:
         return blend.origin
     deltas, gains = zip(*pruned, strict=True)
-    merged = formula(_sum, deltas, derived(_products, weights, *gains))
-    return updated(blend.origin, [Change(blend.all["lambda"] / _divisor(blend), merged)])
+    merged = map_blocks(_sum, deltas, derive(_multiply, weights, *gains))
+    return add_changes(blend.origin, [Change(blend.shared["lambda"] / _choose_divisor(blend), merged)])
 
 
-def pruned_consensus(pruning: Pruning, blend: Blend) -> Tensor:
-    weights, pruned = _pruned(pruning, blend)
+def prune_and_vote(pruning: Pruning, blend: Blend) -> Tensor:
+    weights, pruned = _prune(pruning, blend)
     if not pruned:
         return blend.origin
     deltas, gains = zip(*pruned, strict=True)
-    factors = derived(_products, weights, *gains)
-    shares = weights if blend.all["normalize"] else (0.0,) * len(weights)
-    return updated(blend.origin, [Change(blend.all["lambda"], formula(elected, deltas, factors, factors, shares))])
+    factors = derive(_multiply, weights, *gains)
+    shares = weights if blend.shared["normalize"] else (0.0,) * len(weights)
+    return add_changes(
+        blend.origin, [Change(blend.shared["lambda"], map_blocks(sum_by_consensus, deltas, factors, factors, shares))]
+    )
 
 
-def _pruned(pruning: Pruning, blend: Blend) -> tuple[tuple[float, ...], list[Pruned]]:
+def _prune(pruning: Pruning, blend: Blend) -> tuple[tuple[float, ...], list[Pruned]]:
     """The weights and the pruned deltas of the models that have a say."""
     weights, pruned = [], []
     for index, delta in enumerate(blend.deltas):
-        own = {name: values[index] for name, values in blend.each.items()}
+        own = {name: values[index] for name, values in blend.per_model.items()}
         if own["weight"]:
             thinned, gain = pruning(delta, own, blend.seed(index)) if own["density"] < 1 else (delta, 1.0)
             weights.append(own["weight"])
-            pruned.append((thinned, gain if blend.all["rescale"] else 1.0))
+            pruned.append((thinned, gain if blend.shared["rescale"] else 1.0))
     return tuple(weights), pruned
 
 
-def _divisor(blend: Blend) -> float:
-    total = sum(blend.each["weight"])
-    return total if blend.all["normalize"] and abs(total) >= 1e-8 else 1.0
+def _choose_divisor(blend: Blend) -> float:
+    total = sum(blend.per_model["weight"])
+    return total if blend.shared["normalize"] and abs(total) >= 1e-8 else 1.0
 
 
-def _products(weights: tuple[float, ...], *gains: float) -> Array:
+def _multiply(weights: tuple[float, ...], *gains: float) -> Array:
     return np.asarray(np.multiply(weights, gains))
 
 
@@ -63,9 +65,9 @@ def _sum(deltas: list[Array], factors: Array) -> Array:
     return total
 
 
-def elected(deltas: list[Array], votes: Array, factors: Array, shares: Array) -> Array:
+def sum_by_consensus(deltas: list[Array], votes: Array, factors: Array, shares: Array) -> Array:
     """See `kernels.merging.elect`."""
-    from weightsmith.kernels.merging import elect
+    from weightsmith.kernels.merge_methods import elect
 
     out: Array = np.empty_like(deltas[0])
     votes, factors, shares = (np.array(numbers, out.dtype) for numbers in (votes, factors, shares))

@@ -7,16 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, counted, listing, refuse
+from weightsmith.errors import WeightsmithError, abridge, pluralise, refuse
 from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
-from weightsmith.naming.ties import may_tie
+from weightsmith.naming.tying import may_tie
 from weightsmith.operations.methods.blend import Blend
 from weightsmith.operations.methods.table import METHODS, Base
 from weightsmith.operations.recipes.anatomy import Anatomy
-from weightsmith.operations.recipes.parameters import resolved
-from weightsmith.operations.recipes.placement import Group, Placement
+from weightsmith.operations.recipes.parameters import resolve_parameters
+from weightsmith.operations.recipes.placement import Placement, SliceInputs
 from weightsmith.operations.recipes.schema import Recipe
-from weightsmith.tensors.statistics import same_values
+from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import cast, reshape
 
@@ -40,23 +40,23 @@ class Blender:
         built = ((placement.name, self._tensor(placement, placement.name in excluded)) for placement in placements)
         result = replace(result, tensors={name: tensor for name, tensor in built if tensor})
         problems = (self.mistakes | self.mismatches).items()
-        lines = [f"{what} ({counted(len(names), 'tensor')}):\n  {listing(names)}" for what, names in problems]
+        lines = [f"{what} ({pluralise(len(names), 'tensor')}):\n  {abridge(names)}" for what, names in problems]
         refuse([*lines, _ADVICE] if self.mismatches else lines)
         for rule, names in self.rules.items():
-            result = result.noting(rule, names)
+            result = result.with_note(rule, names)
         return result
 
-    def _is_set_apart(self, model: Anatomy, group: Group) -> bool:
+    def _is_set_apart(self, model: Anatomy, group: SliceInputs) -> bool:
         return model is group.base and self.method.base is not Base.ORDINARY
 
-    def _is_alone(self, group: Group) -> bool:
+    def _is_alone(self, group: SliceInputs) -> bool:
         """Recipes carry layers through a merge with a slice of one source, and apply an adapter as `base+adapter`."""
         has_purpose = group.length is not None or (self.recipe.base_model and self.recipe.base_model.adapter)
         if len(group.inputs) > 1 or not has_purpose or self.method is METHODS["passthrough"]:
             return False
         return self._is_set_apart(group.inputs[0].model, group) or self.method.fewest > 1 or self.method.most == 1
 
-    def _miscast(self, group: Group) -> Iterable[str]:
+    def _miscast(self, group: SliceInputs) -> Iterable[str]:
         method, name = self.method, self.recipe.merge_method
         count = sum(not self._is_set_apart(own.model, group) for own in group.inputs)
         has_base = count < len(group.inputs)
@@ -67,7 +67,7 @@ class Blender:
         elif method.base is not Base.ORDINARY and group.base and not has_base:
             yield f"{name} needs the base_model {group.base.checkpoint.label} among the sources of each slice."
         elif not method.fewest <= count <= method.most:
-            wanted = f"{'exactly' if method.fewest == method.most else 'at least'} {counted(method.fewest, 'model')}"
+            wanted = f"{'exactly' if method.fewest == method.most else 'at least'} {pluralise(method.fewest, 'model')}"
             counting = " besides the base_model" if has_base else ", counting the base_model" if group.base else ""
             yield f"{name} takes {wanted}{counting}, but is given {count}."
 
@@ -87,7 +87,7 @@ class Blender:
         if not kept or not described or (not is_excluded and 1 < len(present) < len(column)):
             labels = [own.model.checkpoint.label for own in group.inputs]
             lacking = [label for label, tensor in zip(labels, column, strict=True) if not tensor] or [lead.label]
-            self.mismatches[f"In {labels[column.index(present[0])]} but not in {listing(lacking)}"].append(name)
+            self.mismatches[f"In {labels[column.index(present[0])]} but not in {abridge(lacking)}"].append(name)
         elif len(shapes := dict.fromkeys(t.shape for t in (described, *([kept] if is_excluded else present)))) > 1:
             self.mismatches["Shapes differ"].append(f"{name} {' / '.join(str(list(shape)) for shape in shapes)}")
         elif is_excluded or len(present) < len(column) or self._is_alone(group):
@@ -95,7 +95,7 @@ class Blender:
             return self._copied(f"{why}, so as in {group.inputs[group.keeper].model.checkpoint.name}", name, kept)
         elif all(tensor.is_float and tensor.size for tensor in present):
             return self._merged(placement, present)
-        elif all(tensor.dtype == kept.dtype and same_values(kept, tensor) for tensor in present):
+        elif all(tensor.dtype == kept.dtype and are_equal(kept, tensor) for tensor in present):
             return self._copied("not floating-point and equal in all inputs, so copied", name, kept)
         else:
             self.mismatches["Not floating-point, so never averaged, yet different between the inputs"].append(name)
@@ -117,7 +117,7 @@ class Blender:
                 continue
             models.append(tensor)
             try:
-                each.append(resolved(self.method.each, (parameters, *group.levels), own, depth))
+                each.append(resolve_parameters(self.method.per_model, (parameters, *group.levels), own, depth))
             except WeightsmithError as error:
                 self.mistakes[f"{self.recipe.merge_method}: {error} for {model.checkpoint.label}"].append(name)
         if len(each) < len(models):
@@ -125,8 +125,8 @@ class Blender:
         # A tied head draws what its embedding draws, so that the two stay equal.
         drawn_as = self.lead.roles.embedding if name == self.lead.roles.head and may_tie(self.lead.checkpoint) else name
         try:
-            settings = resolved(self.method.all, group.levels, name, depth)
-            by_name = {key: [own[key] for own in each] for key in self.method.each}
+            settings = resolve_parameters(self.method.shared, group.levels, name, depth)
+            by_name = {key: [own[key] for own in each] for key in self.method.per_model}
             blend = Blend(base, models, by_name, settings, ascii((self.seed, self.recipe.name, drawn_as)))
             return reshape(cast(self.method.function(blend), dtype), like.shape)
         except WeightsmithError as error:

@@ -8,22 +8,22 @@ from typing import Any
 import yaml
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.history import origins
-from weightsmith.operations.recipes.schema import Recipe, Reference, Rule, TokenSource
+from weightsmith.history import list_origins
+from weightsmith.operations.recipes.schema import Gradient, ModelReference, Recipe, TokenSource
 from weightsmith.storage.source import memory_file
 
 RECIPE_FILE, CARD_FILE = "mergekit_config.yml", "README.md"
 
-Naming = Callable[[Reference], str]
+Naming = Callable[[ModelReference], str]
 
 
 def as_data(value: Any, name: Naming) -> Any:
     """A recipe as YAML would hold it, in its shortest form."""
-    if isinstance(value, Reference):
+    if isinstance(value, ModelReference):
         return name(value)
     if isinstance(value, TokenSource) and value.model and value.token is None and value.token_id is None:
         return name(value.model)
-    if isinstance(value, Rule):
+    if isinstance(value, Gradient):
         gradient = list(value.value) if len(value.value) > 1 else value.value[0]
         return ({"filter": value.filter} if value.filter else {}) | {"value": gradient}
     if is_dataclass(value):
@@ -33,14 +33,18 @@ def as_data(value: Any, name: Naming) -> Any:
         return {key: as_data(inner, name) for key, inner in value.items()}
     if isinstance(value, tuple):
         items = [as_data(item, name) for item in value]
-        return items[0]["value"] if isinstance(value[0], Rule) and len(items) == 1 and not value[0].filter else items
+        return (
+            items[0]["value"] if isinstance(value[0], Gradient) and len(items) == 1 and not value[0].filter else items
+        )
     return value
 
 
 def with_recipe_and_card(result: Checkpoint, recipes: Sequence[Recipe], name: Naming) -> Checkpoint:
     documents = [as_data(recipe, name) for recipe in recipes]
     recipe = yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
-    on_hub = list(dict.fromkeys(origin.name for origin in origins(result.history) if origin.commit and origin.weights))
+    on_hub = list(
+        dict.fromkeys(origin.name for origin in list_origins(result.history) if origin.commit and origin.weights)
+    )
     parents = {"base_model": on_hub, "base_model_relation": "merge"} if on_hub else {}
     metadata = yaml.safe_dump(parents | {"library_name": "transformers", "tags": ["merge", "weightsmith"]})
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe))])
@@ -51,4 +55,6 @@ def with_recipe_and_card(result: Checkpoint, recipes: Sequence[Recipe], name: Na
         + f"weightsmith made it from this recipe:\n\n{fence}yaml\n{recipe}{fence}\n"
     )
     texts = {RECIPE_FILE: recipe, CARD_FILE: card}
-    return replace(result, files=result.files.adding({n: memory_file(n, text.encode()) for n, text in texts.items()}))
+    return replace(
+        result, files=result.files.with_files({n: memory_file(n, text.encode()) for n, text in texts.items()})
+    )

@@ -6,18 +6,18 @@ from dataclasses import replace
 from typing import Protocol
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, listing, refuse
+from weightsmith.errors import WeightsmithError, abridge, refuse
 from weightsmith.limits import Limit
 from weightsmith.operations.adapters.merging import merge_adapters
 from weightsmith.operations.methods.table import METHODS
 from weightsmith.operations.recipes.card import as_data
-from weightsmith.operations.recipes.document import merged, weighed
-from weightsmith.operations.recipes.schema import Recipe, Reference, every
+from weightsmith.operations.recipes.document import list_models, merge_document
+from weightsmith.operations.recipes.schema import ModelReference, Recipe, find_all
 
 CHAIN_DEPTH = Limit(16, "documents that feed each other in a row")
 
 
-class Shelf(Protocol):
+class Inputs(Protocol):
     """Opens what a recipe names. Two spellings of one location give the same object."""
 
     def model(self, location: str) -> Checkpoint: ...
@@ -32,7 +32,7 @@ class Shelf(Protocol):
 
 
 class Chain:
-    def __init__(self, recipes: Sequence[Recipe], shelf: Shelf, seed: int, exclude: Sequence[str]) -> None:
+    def __init__(self, recipes: Sequence[Recipe], shelf: Inputs, seed: int, exclude: Sequence[str]) -> None:
         self.recipes, self.shelf, self.seed, self.exclude = recipes, shelf, seed, exclude
         names = Counter(recipe.name for recipe in recipes if recipe.name)
         refuse(f"Two documents of the recipe are named {name}." for name, count in names.items() if count > 1)
@@ -44,7 +44,7 @@ class Chain:
 
     def result(self) -> Checkpoint:
         """Of the document without a name, or else of the one that feeds no other."""
-        used = {reference.location for reference in every(Reference, tuple(self.recipes))} & self.named.keys()
+        used = {reference.location for reference in find_all(ModelReference, tuple(self.recipes))} & self.named.keys()
         finals = [r for r in self.recipes if not r.name] or [r for r in self.recipes if r.name not in used]
         if len(finals) != 1:
             raise WeightsmithError(
@@ -52,30 +52,30 @@ class Chain:
             )
         result = self._run(finals[0], ())
         unused = (name for name, recipe in self.named.items() if name not in self._results and recipe is not finals[0])
-        return result.noting("documents that the result does not use", unused, warning=True)
+        return result.with_note("documents that the result does not use", unused, warning=True)
 
-    def public_name(self, reference: Reference) -> str:
+    def public_name(self, reference: ModelReference) -> str:
         locations = filter(None, (reference.location, reference.adapter))
         return "+".join(name if name in self.named else self.shelf.public_name(name) for name in locations)
 
     def _run(self, recipe: Recipe, waiting: tuple[str, ...]) -> Checkpoint:
-        opened = {reference: self._model(reference, waiting) for reference in weighed(recipe)}
+        opened = {reference: self._open_model(reference, waiting) for reference in list_models(recipe)}
         inputs, donor = dict(opened), None
-        if recipe.tokenizer and isinstance(source := recipe.tokenizer.source, Reference):
+        if recipe.tokenizer and isinstance(source := recipe.tokenizer.source, ModelReference):
             is_built = source.adapter or source.location in self.named
             donor = inputs[source] = (
-                self._model(source, waiting) if is_built else self.shelf.side_files(source.location)
+                self._open_model(source, waiting) if is_built else self.shelf.side_files(source.location)
             )
-        result = merged(recipe, opened, donor, self.seed, self.exclude)
+        result = merge_document(recipe, opened, donor, self.seed, self.exclude)
         self.ran.append(recipe)
         parameters = {"recipe": as_data(recipe, self.public_name), "exclude": list(self.exclude)}
         seed = {"seed": self.seed} if METHODS[recipe.merge_method].random else {}
-        return result.made_by("merge", parameters | seed, {self.public_name(ref): m for ref, m in inputs.items()})
+        return result.with_step("merge", parameters | seed, {self.public_name(ref): m for ref, m in inputs.items()})
 
-    def _model(self, reference: Reference, waiting: tuple[str, ...]) -> Checkpoint:
+    def _open_model(self, reference: ModelReference, waiting: tuple[str, ...]) -> Checkpoint:
         name = reference.location
         if name in waiting:
-            raise WeightsmithError(f"The recipe's documents feed each other in a circle: {listing(waiting, 16)}.")
+            raise WeightsmithError(f"The recipe's documents feed each other in a circle: {abridge(waiting, 16)}.")
         if name in self.named and name not in self._results:
             CHAIN_DEPTH.check(len(waiting) + 2, "The recipe")
             self._results[name] = replace(self._run(self.named[name], (*waiting, name)), label=name)

@@ -10,13 +10,13 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import Array
 from weightsmith.operations.recipes.anatomy import Anatomy
-from weightsmith.operations.recipes.schema import Reference, Tokenizer, TokenRule
+from weightsmith.operations.recipes.schema import ModelReference, Tokenizer, TokenRule
 from weightsmith.operations.recipes.tokenizers import vocabulary_of
 from weightsmith.operations.vocabulary.alignment import ABSENT
 from weightsmith.operations.vocabulary.checks import check_rows_can_move
-from weightsmith.tensors.statistics import mean_slices
+from weightsmith.tensors.statistics import repeat_mean
 from weightsmith.tensors.stored import zeros
-from weightsmith.tensors.sums import weighted_sum
+from weightsmith.tensors.sums import sum_weighted
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import cast, concatenate, take
 from weightsmith.tokenizer.vocabulary import read_vocabulary
@@ -34,7 +34,7 @@ class Embeddings:
         rows: Array,
         section: Tokenizer | None,
         base: Anatomy | None,
-        model: Callable[[Reference], Anatomy],
+        model: Callable[[ModelReference], Anatomy],
     ) -> None:
         self.models, self.rows, self.base, self.model = models, rows, base, model
         vocabulary = read_vocabulary(result.files)
@@ -57,13 +57,13 @@ class Embeddings:
                 check_rows_can_move(model.checkpoint, model.roles)
         if self.size != (lead := self.models[0]).roles.rows:
             result = replace(result, files=result.files.with_vocab_size(lead.roles.rows, self.size))
-            result = result.noting(f"the embeddings have {self.size:,} rows")
+            result = result.with_note(f"the embeddings have {self.size:,} rows")
         return (
-            result.noting("tokens matched by text at other ids", texts(moved))
-            .noting(
+            result.with_note("tokens matched by text at other ids", texts(moved))
+            .with_note(
                 "tokens that only some models have, whose rows stand in for the rest", texts(held.any(0) & ~held.all(0))
             )
-            .noting("tokens that no model has a row for start at zero", texts(~held.any(0)), warning=True)
+            .with_note("tokens that no model has a row for start at zero", texts(~held.any(0)), warning=True)
         )
 
     def aligned(self, name: str, axis: int) -> Mapping[Anatomy, Tensor]:
@@ -81,7 +81,7 @@ class Embeddings:
             pieces += [(ids[~kept[ids]], take(rest, np.flatnonzero(~kept[ids]), axis)) for ids, rest in stand_ins]
             joined = concatenate([cast(piece, tensor.dtype) for _, piece in pieces], axis)
             ordered = take(joined, np.argsort(np.concatenate([ids for ids, _ in pieces])), axis)
-            result[model] = concatenate([ordered, mean_slices(ordered, axis, self.size - own.size)], axis)
+            result[model] = concatenate([ordered, repeat_mean(ordered, axis, self.size - own.size)], axis)
         return result
 
     def _stand_ins(self, name: str, axis: int, tensors: Mapping[Anatomy, Tensor], rows: Array) -> list[Piece]:
@@ -104,7 +104,7 @@ class Embeddings:
                 for t, own, gives in zip(tensors.values(), rows, pattern, strict=True)
                 if gives
             ]
-            mean = weighted_sum([(Fraction(1, len(taken)), t) for t in taken], like.dtype) if taken else None
+            mean = sum_weighted([(Fraction(1, len(taken)), t) for t in taken], like.dtype) if taken else None
             pieces.append((group, mean or nothing(group.size)))
         return pieces
 

@@ -9,15 +9,15 @@ from weightsmith import limits
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import NAMED_FLOATS
 from weightsmith.operations.methods.table import METHODS, PARAMETERS, RANGES, SWITCHES
-from weightsmith.operations.recipes.reading import Entry, unknown
+from weightsmith.operations.recipes.reading import YamlValue, describe_unknown
 from weightsmith.operations.recipes.schema import (
+    Gradient,
+    InputModel,
+    ModelReference,
     Module,
+    OutputSlice,
     Parameters,
     Recipe,
-    Reference,
-    Rule,
-    Slice,
-    Source,
     Tokenizer,
     TokenRule,
     TokenSource,
@@ -44,16 +44,16 @@ _HOMES = {
 def parse_recipes(documents: Sequence[object], label: str, warnings: list[str]) -> list[Recipe]:
     if not documents:
         raise WeightsmithError(f"{label} is empty.")
-    parser, counter = _Parser(warnings), Entry(None, label).counter
+    parser, counter = _RecipeParser(warnings), YamlValue(None, label).counter
     labels = [f"{label}, document {n}" for n in range(1, len(documents) + 1)] if len(documents) > 1 else [label]
-    return [parser.recipe(Entry(value, where, "", counter)) for value, where in zip(documents, labels, strict=True)]
+    return [parser.recipe(YamlValue(value, where, "", counter)) for value, where in zip(documents, labels, strict=True)]
 
 
-class _Parser:
+class _RecipeParser:
     def __init__(self, warnings: list[str]) -> None:
         self.warnings = warnings
 
-    def in_place(self, entry: Entry, known: Collection[str]) -> Entry:
+    def drop_misplaced(self, entry: YamlValue, known: Collection[str]) -> YamlValue:
         """Without the keys that belong elsewhere, so that the result is the model that mergekit made."""
         if not entry.is_mapping:
             return entry
@@ -62,18 +62,18 @@ class _Parser:
         self.warnings += (f"{key} {where} has no effect, here or in mergekit: {_HOMES[key]}" for key in strays)
         return replace(entry, value={key: value for key, value in entry.value.items() if key not in strays})
 
-    def fields(self, entry: Entry, *known: str) -> dict[str, Entry]:
-        return self.in_place(entry, known).fields(*known)
+    def fields(self, entry: YamlValue, *known: str) -> dict[str, YamlValue]:
+        return self.drop_misplaced(entry, known).fields(*known)
 
-    def parameters(self, entry: Entry) -> Parameters:
-        given = self.in_place(entry, PARAMETERS).mapping()
+    def parameters(self, entry: YamlValue) -> Parameters:
+        given = self.drop_misplaced(entry, PARAMETERS).mapping()
         if strays := [name for name in given if name not in PARAMETERS]:
-            raise entry.error(unknown(strays[0], "parameter", PARAMETERS))
-        return {name: _rules(name, setting) for name, setting in given.items()}
+            raise entry.error(describe_unknown(strays[0], "parameter", PARAMETERS))
+        return {name: _parse_rules(name, setting) for name, setting in given.items()}
 
-    def recipe(self, entry: Entry) -> Recipe:
+    def recipe(self, entry: YamlValue) -> Recipe:
         keys = self.fields(entry, *Recipe.__annotations__, "tokenizer_source")
-        _exactly_one(entry, keys, "models", "slices", "modules")
+        _require_one(entry, keys, "models", "slices", "modules")
         if keys["tokenizer"] and keys["tokenizer_source"]:
             raise entry.error("give tokenizer or tokenizer_source, not both")
         tokenizer = Tokenizer(self.tokenizer_source(keys["tokenizer_source"])) if keys["tokenizer_source"] else None
@@ -85,25 +85,25 @@ class _Parser:
             slices=self.slices(keys["slices"]),
             modules={name: self.module(module) for name, module in keys["modules"].mapping().items()},
             parameters=self.parameters(keys["parameters"]),
-            dtype=_dtype(keys["dtype"]),
-            out_dtype=_dtype(keys["out_dtype"]),
+            dtype=_parse_dtype(keys["dtype"]),
+            out_dtype=_parse_dtype(keys["out_dtype"]),
             tokenizer=self.tokenizer(keys["tokenizer"]) if keys["tokenizer"] else tokenizer,
-            chat_template=_chat_template(keys["chat_template"]),
+            chat_template=_parse_chat_template(keys["chat_template"]),
         )
 
-    def module(self, entry: Entry) -> Module:
+    def module(self, entry: YamlValue) -> Module:
         keys = self.fields(entry, "models", "slices", "parameters")
-        _exactly_one(entry, keys, "models", "slices")
+        _require_one(entry, keys, "models", "slices")
         models = tuple(map(self.model, keys["models"].items()))
         return Module(models, self.slices(keys["slices"]), self.parameters(keys["parameters"]))
 
-    def model(self, entry: Entry) -> Source:
+    def model(self, entry: YamlValue) -> InputModel:
         if not entry.is_mapping:
-            return Source(self.reference(entry))
+            return InputModel(self.reference(entry))
         keys = self.fields(entry, "model", "parameters")
-        return Source(self.reference(keys["model"]), None, self.parameters(keys["parameters"]))
+        return InputModel(self.reference(keys["model"]), None, self.parameters(keys["parameters"]))
 
-    def slices(self, entry: Entry) -> tuple[Slice, ...]:
+    def slices(self, entry: YamlValue) -> tuple[OutputSlice, ...]:
         slices, layers = [], 0
         for item in entry.items():
             keys = self.fields(item, "sources", "base_model", "parameters", "residual_weight")
@@ -116,28 +116,28 @@ class _Parser:
             if (layers := layers + lengths.pop()) > MOST_LAYERS:
                 raise entry.error(f"the slices are past weightsmith's limit of {MOST_LAYERS:,} layers")
             base = self.reference(keys["base_model"]) if keys["base_model"] else None
-            slices.append(Slice(sources, base, self.parameters(keys["parameters"])))
+            slices.append(OutputSlice(sources, base, self.parameters(keys["parameters"])))
         return tuple(slices)
 
-    def source(self, entry: Entry) -> Source:
+    def source(self, entry: YamlValue) -> InputModel:
         keys = self.fields(entry, "model", "layer_range", "parameters")
         bounds = [bound.integer(0, MOST_LAYERS) for bound in keys["layer_range"].items()]
         if len(bounds) != 2 or bounds[0] > bounds[1]:
             raise keys["layer_range"].error("expected [first, end], such as [0, 16]; the end is not included")
-        return Source(self.reference(keys["model"]), (bounds[0], bounds[1]), self.parameters(keys["parameters"]))
+        return InputModel(self.reference(keys["model"]), (bounds[0], bounds[1]), self.parameters(keys["parameters"]))
 
-    def reference(self, entry: Entry) -> Reference:
+    def reference(self, entry: YamlValue) -> ModelReference:
         if not entry.is_mapping:
             text = entry.text()
             model, plus, adapter = text.rpartition("+")
             is_pair = plus and model and adapter and not os.path.exists(os.path.expanduser(text))
-            return Reference(model.strip(), adapter.strip()) if is_pair else Reference(text)
+            return ModelReference(model.strip(), adapter.strip()) if is_pair else ModelReference(text)
         keys = entry.fields("model", "lora", "override_architecture")
         if keys["override_architecture"]:
             self.warnings.append("override_architecture has no effect, since the tensors are listed from the files")
-        return Reference(_location(keys["model"]), _location(keys["lora"]) if keys["lora"] else None)
+        return ModelReference(_parse_location(keys["model"]), _parse_location(keys["lora"]) if keys["lora"] else None)
 
-    def tokenizer(self, entry: Entry) -> Tokenizer:
+    def tokenizer(self, entry: YamlValue) -> Tokenizer:
         if not entry.is_mapping:
             return Tokenizer(self.tokenizer_source(entry))
         keys = self.fields(entry, "source", "tokens", "pad_to_multiple_of")
@@ -148,14 +148,14 @@ class _Parser:
             multiple.integer(1, 1 << 20) if multiple else None,
         )
 
-    def tokenizer_source(self, entry: Entry) -> Reference | Literal["union", "base"]:
+    def tokenizer_source(self, entry: YamlValue) -> ModelReference | Literal["union", "base"]:
         if entry.value in ("union", "base"):
             return "union" if entry.value == "union" else "base"
         if isinstance(entry.value, str):  # the oldest recipes write model:NAME
             entry = replace(entry, value=entry.value.removeprefix("model:"))
         return self.reference(entry)
 
-    def token(self, entry: Entry) -> TokenRule:
+    def token(self, entry: YamlValue) -> TokenRule:
         rule = entry.fields("source", "force")
         source, force = rule["source"], bool(rule["force"]) and rule["force"].switch()
         if not (source.is_mapping and "kind" in source.value):
@@ -171,43 +171,43 @@ class _Parser:
         return TokenRule(TokenSource("model_token", self.reference(keys["model"]), token, id), force)
 
 
-def _exactly_one(entry: Entry, keys: dict[str, Entry], *names: str) -> None:
+def _require_one(entry: YamlValue, keys: dict[str, YamlValue], *names: str) -> None:
     if sum(bool(keys[name].value) for name in names) != 1:
         raise entry.error(f"give exactly one of {', '.join(names[:-1])} and {names[-1]}")
 
 
-def _location(entry: Entry) -> str:
+def _parse_location(entry: YamlValue) -> str:
     if not entry.is_mapping:
         return entry.text()
     keys = entry.fields("path", "revision")
     return keys["path"].text() + (f"@{keys['revision'].text()}" if keys["revision"] else "")
 
 
-def _dtype(entry: Entry) -> str | None:
+def _parse_dtype(entry: YamlValue) -> str | None:
     if not entry:
         return None
     return NAMED_FLOATS[replace(entry, value=entry.text().removeprefix("torch.")).choice("dtype", NAMED_FLOATS)].name
 
 
-def _chat_template(entry: Entry) -> str | None:
+def _parse_chat_template(entry: YamlValue) -> str | None:
     if not entry:
         return None
     return entry.text() if "{" in entry.text() else entry.choice("chat template", ("auto", *NAMED_TEMPLATES))
 
 
-def _rules(name: str, entry: Entry) -> tuple[Rule, ...]:
+def _parse_rules(name: str, entry: YamlValue) -> tuple[Gradient, ...]:
     items = entry.items() if entry.is_list else [entry]
     if not any(item.is_mapping for item in items):
-        return (Rule(None, _gradient(name, entry)),)
+        return (Gradient(None, _parse_gradient(name, entry)),)
     rules = (item.fields("filter", "value") for item in items)
-    return tuple(Rule(_filter(rule["filter"]), _gradient(name, rule["value"])) for rule in rules)
+    return tuple(Gradient(_parse_filter(rule["filter"]), _parse_gradient(name, rule["value"])) for rule in rules)
 
 
-def _filter(entry: Entry) -> str | None:
+def _parse_filter(entry: YamlValue) -> str | None:
     return None if entry.value in (None, "", "*") else entry.text()
 
 
-def _gradient(name: str, entry: Entry) -> tuple[float, ...]:
+def _parse_gradient(name: str, entry: YamlValue) -> tuple[float, ...]:
     if not (points := entry.items() if entry.is_list else [entry]):
         raise entry.error("the list is empty")
     return tuple(point.switch() if name in SWITCHES else point.number(*RANGES.get(name, ())) for point in points)

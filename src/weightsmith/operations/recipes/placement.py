@@ -4,25 +4,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from weightsmith.errors import WeightsmithError, counted, refuse
+from weightsmith.errors import WeightsmithError, pluralise, refuse
 from weightsmith.operations.recipes.anatomy import TEXT, Anatomy, Layer, layer_of, module_of
-from weightsmith.operations.recipes.reading import unknown
-from weightsmith.operations.recipes.schema import Module, Parameters, Recipe, Reference, Slice, Source
+from weightsmith.operations.recipes.reading import describe_unknown
+from weightsmith.operations.recipes.schema import InputModel, ModelReference, Module, OutputSlice, Parameters, Recipe
 
 _OTHER_NAMES = {"default": TEXT, "language_model": TEXT}
 
 
-class Input(NamedTuple):
+class SliceInput(NamedTuple):
     model: Anatomy
     first_layer: int
     parameters: Parameters
 
 
 @dataclass(frozen=True)
-class Group:
+class SliceInputs:
     """The models of a slice, or of a module that is not sliced."""
 
-    inputs: tuple[Input, ...]
+    inputs: tuple[SliceInput, ...]
     base: Anatomy | None
     levels: tuple[Parameters, ...]  # from the slice's outwards
     length: int | None  # in layers, for a slice
@@ -35,7 +35,7 @@ class Group:
 
 class Placement(NamedTuple):
     name: str
-    group: Group
+    group: SliceInputs
     names: tuple[str, ...]  # in each of the group's inputs
     depth: float = 0.0  # where gradients are read
     is_restacked: bool = False
@@ -44,7 +44,7 @@ class Placement(NamedTuple):
 class Placer:
     """After `placements`, `stacks` tells for each sliced module which model's layer each new layer is like."""
 
-    def __init__(self, recipe: Recipe, lead: Anatomy, model: Callable[[Reference], Anatomy]) -> None:
+    def __init__(self, recipe: Recipe, lead: Anatomy, model: Callable[[ModelReference], Anatomy]) -> None:
         self.recipe, self.lead, self.model = recipe, lead, model
         self.stacks: dict[str, list[tuple[Anatomy, int]]] = {}
 
@@ -59,7 +59,7 @@ class Placer:
         present, label = dict.fromkeys(map(module_of, self.lead.checkpoint.tensors)), self.lead.checkpoint.label
         if len(given) < len(self.recipe.modules):
             raise WeightsmithError(f"The recipe's modules name the {TEXT} twice.")
-        refuse(f"{label} has an {unknown(name, 'module', present)}" for name in given if name not in present)
+        refuse(f"{label} has an {describe_unknown(name, 'module', present)}" for name in given if name not in present)
         refuse(
             f"The recipe's modules leave out the {name} of {label}." for name in present if given and name not in given
         )
@@ -78,45 +78,47 @@ class Placer:
         self._check_equal_depth(groups[0], name)
         return (self._in_place(tensor, groups[0]) for tensor in names)
 
-    def _as_slice(self, models: tuple[Source, ...]) -> Slice:
+    def _as_slice(self, models: tuple[InputModel, ...]) -> OutputSlice:
         base = self.recipe.base_model
         is_listed = not base or any(self.model(source.model) is self.model(base) for source in models)
-        return Slice(models if is_listed or not base else (*models, Source(base)))
+        return OutputSlice(models if is_listed or not base else (*models, InputModel(base)))
 
-    def _group(self, piece: Slice, levels: tuple[Parameters, ...]) -> Group:
-        inputs: dict[Anatomy, Input] = {}
+    def _group(self, piece: OutputSlice, levels: tuple[Parameters, ...]) -> SliceInputs:
+        inputs: dict[Anatomy, SliceInput] = {}
         for source in piece.sources:
             if (model := self.model(source.model)) in inputs:
                 raise WeightsmithError(f"{model.checkpoint.label} is listed twice among the models of one merge.")
-            inputs[model] = Input(model, source.layer_range[0] if source.layer_range else 0, source.parameters)
+            inputs[model] = SliceInput(model, source.layer_range[0] if source.layer_range else 0, source.parameters)
         base, layers = piece.base_model or self.recipe.base_model, piece.sources[0].layer_range
         length = layers[1] - layers[0] if layers else None
-        return Group(tuple(inputs.values()), self.model(base) if base else None, (piece.parameters, *levels), length)
+        return SliceInputs(
+            tuple(inputs.values()), self.model(base) if base else None, (piece.parameters, *levels), length
+        )
 
-    def _check_equal_depth(self, group: Group, module: str | None) -> None:
+    def _check_equal_depth(self, group: SliceInputs, module: str | None) -> None:
         if stack := self.lead.main_stack(module or TEXT):
             own, label = self.lead.counts[stack], self.lead.checkpoint.label
             refuse(
-                f"{model.checkpoint.label} has {counted(count, 'layer')} and {label} has {own}. Use slices to merge "
+                f"{model.checkpoint.label} has {pluralise(count, 'layer')} and {label} has {own}. Use slices to merge "
                 "models of different depths."
                 for model, _, _ in group.inputs
                 if (count := model.counts.get(stack, own)) != own
             )
 
-    def _in_place(self, name: str, group: Group) -> Placement:
+    def _in_place(self, name: str, group: SliceInputs) -> Placement:
         layer = layer_of(name)
         count = self.lead.counts.get(layer.stack, 0) if layer else 0
         depth = _depth(layer.number, count) if layer and layer.number < count else 0.0
         return Placement(name, group, (name,) * len(group.inputs), depth)
 
-    def _sliced(self, module: str, groups: Sequence[Group], names: Sequence[str]) -> Iterator[Placement]:
+    def _sliced(self, module: str, groups: Sequence[SliceInputs], names: Sequence[str]) -> Iterator[Placement]:
         if not (stack := self.lead.main_stack(module)):
             raise WeightsmithError(f"{self.lead.checkpoint.label} has no numbered layers to slice in its {module}.")
         if not any(group.length for group in groups):
             raise WeightsmithError(f"The slices of the {module} hold no layer; the end of a layer_range is left out.")
         refuse(
             f"layer_range [{first}, {first + length}] runs past the end of {model.checkpoint.label}, which has "
-            f"{counted(count, 'layer')} in {stack}."
+            f"{pluralise(count, 'layer')} in {stack}."
             for group in groups
             for model, first, _ in group.inputs
             if max(1, first + (length := group.length or 0)) > (count := model.counts.get(stack, 0))
@@ -137,7 +139,7 @@ class Placer:
                 yield self._in_place(name, groups[0] if is_first else last)
 
 
-def _layer(stack: str, number: int, group: Group, numbers: Sequence[int], depth: float) -> Iterator[Placement]:
+def _layer(stack: str, number: int, group: SliceInputs, numbers: Sequence[int], depth: float) -> Iterator[Placement]:
     held = (own.model.layers[stack].get(n, ()) for own, n in zip(group.inputs, numbers, strict=True))
     for rest in dict.fromkeys(rest for rests in held for rest in rests):
         names = tuple(str(Layer(stack, n, rest)) for n in numbers)

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.limits import Limit
 from weightsmith.storage.source import Source
 
@@ -68,14 +68,14 @@ def read_documents(file: Source, warnings: list[str]) -> list[object]:
     return [document for document in documents if document is not None]
 
 
-def unknown(word: str, kind: str, known: Collection[str]) -> str:
+def describe_unknown(word: str, kind: str, known: Collection[str]) -> str:
     close = difflib.get_close_matches(word.lower(), known, n=1)
-    advice = f"Did you mean {close[0]}?" if close else f"Use one of {listing(known, 40)}."
+    advice = f"Did you mean {close[0]}?" if close else f"Use one of {abridge(known, 40)}."
     return f"unknown {kind} {word[:80]!r}. {advice}"
 
 
 @dataclass(frozen=True)
-class Entry:
+class YamlValue:
     """A value from YAML, where scalars are text, or from Python."""
 
     value: Any
@@ -91,9 +91,9 @@ class Entry:
         found = "a mapping" if self.is_mapping else "a list" if self.is_list else repr(self.value)[:80]
         return self.error(f"expected {what}, but found {'nothing' if self.value is None else found}")
 
-    def _child(self, value: Any, step: str) -> "Entry":
+    def _child(self, value: Any, step: str) -> "YamlValue":
         RECIPE_VALUES.check(next(self.counter), self.file)
-        return Entry(value, self.file, (self.path + step).removeprefix("."), self.counter)
+        return YamlValue(value, self.file, (self.path + step).removeprefix("."), self.counter)
 
     def __bool__(self) -> bool:
         return self.value is not None
@@ -106,21 +106,21 @@ class Entry:
     def is_list(self) -> bool:
         return isinstance(self.value, list | tuple)
 
-    def items(self) -> list["Entry"]:
+    def items(self) -> list["YamlValue"]:
         if self and not self.is_list:
             raise self._expected("a list, with a dash before each item")
         return [self._child(item, f"[{index}]") for index, item in enumerate(self.value or ())]
 
-    def mapping(self) -> dict[str, "Entry"]:
+    def mapping(self) -> dict[str, "YamlValue"]:
         if self and not self.is_mapping:
             raise self._expected("keys with values, as in `key: value`")
         return {str(key): self._child(value, f".{key}") for key, value in (self.value or {}).items()}
 
-    def fields(self, *known: str) -> dict[str, "Entry"]:
+    def fields(self, *known: str) -> dict[str, "YamlValue"]:
         """An entry for every known key, empty where the key is absent."""
         given = self.mapping()
         if strays := [key for key in given if key not in known]:
-            raise self.error(unknown(strays[0], "key", known))
+            raise self.error(describe_unknown(strays[0], "key", known))
         return {key: given[key] if key in given else self._child(None, f".{key}") for key in known}
 
     def text(self) -> str:
@@ -130,7 +130,7 @@ class Entry:
 
     def choice(self, kind: str, known: Collection[str]) -> str:
         if (word := self.text().strip().lower()) not in known:
-            raise self.error(unknown(self.text(), kind, known))
+            raise self.error(describe_unknown(self.text(), kind, known))
         return word
 
     def number(self, least: float = -math.inf, most: float = math.inf) -> float:

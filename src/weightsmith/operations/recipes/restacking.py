@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.buffers import is_stale_buffer
 from weightsmith.operations.recipes.anatomy import LAYER_COUNTS, TEXT, Anatomy, Layer
 from weightsmith.sidefiles import CONFIG, TEXT_SECTIONS, SideFiles
@@ -27,23 +27,25 @@ _TIED_TO_NUMBERS = ("is_encoder_decoder", "num_kv_shared_layers", "hidden_size_p
 _USUAL_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}  # of full attention, where the config is silent
 
 
-def restacked(result: Checkpoint, lead: Anatomy, module: str, likes: Likes) -> Checkpoint:
+def update_layer_settings(result: Checkpoint, lead: Anatomy, module: str, likes: Likes) -> Checkpoint:
     stack = lead.main_stack(module)
     assert stack
     count = lead.counts[stack]
-    rearranged = _rearranged(Anatomy(result), lead, stack, len(likes))
+    rearranged = _find_rearranged(Anatomy(result), lead, stack, len(likes))
     is_in_place = [number for _, number in likes] == list(range(count))
     if CONFIG not in result.files or (is_in_place and all(model is lead for model, _ in likes)):
         return result
     config = result.files.json(CONFIG)
-    section = _section(config, module)
-    settings = {model: _settings(model.checkpoint.files, module, model.counts[stack]) for model in {lead, *dict(likes)}}
+    section = _find_section(config, module)
+    settings = {
+        model: _read_settings(model.checkpoint.files, module, model.counts[stack]) for model in {lead, *dict(likes)}
+    }
     _check_numbers_can_change({**config, **settings[lead]}, likes, lead.checkpoint.label)
     changes = {key: len(likes) for key in LAYER_COUNTS if section.get(key) == count} or {LAYER_COUNTS[0]: len(likes)}
     changed: dict[str, Any] = {
         key: new
         for key, old in settings[lead].items()
-        if (new := _moved(key, old, count, [(settings[m].get(key, old), n) for m, n in likes])) is not None
+        if (new := _move_setting(key, old, count, [(settings[m].get(key, old), n) for m, n in likes])) is not None
     }
     if rearranged and not changed and not any(map(_PERIODS.fullmatch, section)):
         raise WeightsmithError(
@@ -53,7 +55,7 @@ def restacked(result: Checkpoint, lead: Anatomy, module: str, likes: Likes) -> C
     changed = {key: value for key, value in (changes | changed).items() if value != section.get(key)}
     section |= changed
     result = replace(result, files=result.files.with_json(CONFIG, config))
-    return result.noting(f"{stack} now has {len(likes)} layers; set in {CONFIG}", changed)
+    return result.with_note(f"{stack} now has {len(likes)} layers; set in {CONFIG}", changed)
 
 
 def _check_numbers_can_change(settings: Mapping[str, Any], likes: Likes, label: str) -> None:
@@ -71,16 +73,16 @@ def _check_numbers_can_change(settings: Mapping[str, Any], likes: Likes, label: 
             )
 
 
-def _section(config: dict[str, Any], module: str) -> dict[str, Any]:
+def _find_section(config: dict[str, Any], module: str) -> dict[str, Any]:
     inner = next((config[key] for key in _SECTIONS.get(module, ()) if isinstance(config.get(key), dict)), None)
     if inner is None and module != TEXT:
         return {}
-    return config if inner is None else _section(inner, module) if module == TEXT else inner
+    return config if inner is None else _find_section(inner, module) if module == TEXT else inner
 
 
-def _settings(files: SideFiles, module: str, count: int) -> Mapping[str, Any]:
+def _read_settings(files: SideFiles, module: str, count: int) -> Mapping[str, Any]:
     """With `layer_types` spelt out where an older config leaves it to a rule."""
-    section = _section(files.json(CONFIG), module)
+    section = _find_section(files.json(CONFIG), module)
     period = section.get("sliding_window_pattern") or _USUAL_PERIODS.get(section.get("model_type", ""))
     other = "sliding_attention"
     if "full_attention_interval" in section:
@@ -94,7 +96,7 @@ def _settings(files: SideFiles, module: str, count: int) -> Mapping[str, Any]:
     return section
 
 
-def _moved(key: str, old: Any, count: int, sources: Sequence[tuple[Any, int]]) -> Any:
+def _move_setting(key: str, old: Any, count: int, sources: Sequence[tuple[Any, int]]) -> Any:
     """A setting's new value from each new layer's old setting and number, or None if it is not about layers."""
     if isinstance(old, list) and _NUMBER_LISTS.fullmatch(key):
         return [new for new, (listed, number) in enumerate(sources) if number in (listed or ())]
@@ -114,7 +116,7 @@ def _moved(key: str, old: Any, count: int, sources: Sequence[tuple[Any, int]]) -
     return None
 
 
-def _rearranged(result: Anatomy, lead: Anatomy, stack: str, count: int) -> list[int]:
+def _find_rearranged(result: Anatomy, lead: Anatomy, stack: str, count: int) -> list[int]:
     """The layers with other tensors than the lead has at their number. Each must be like some layer of it."""
 
     def shapes(model: Anatomy, number: int) -> frozenset[tuple[str, tuple[int, ...]]]:
@@ -129,6 +131,6 @@ def _rearranged(result: Anatomy, lead: Anatomy, stack: str, count: int) -> list[
             odd = sorted({rest for rest, _ in min((own ^ other for other in known), key=len)})
             raise WeightsmithError(
                 f"Layer {number} of the result is unlike every layer of {lead.checkpoint.label}, whose config it "
-                f"would have. These tensors are missing, extra or of another shape: {listing(odd)}."
+                f"would have. These tensors are missing, extra or of another shape: {abridge(odd)}."
             )
     return [number for number, own in enumerate(layers) if own != known[min(number, len(known) - 1)]]

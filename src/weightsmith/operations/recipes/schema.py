@@ -8,7 +8,7 @@ Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
-class Reference:
+class ModelReference:
     """`location` or `location+adapter`. Each is a path, a Hub id, or the name of a document or a given model."""
 
     location: str
@@ -16,27 +16,27 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Rule:
+class Gradient:
     """A gradient over the layers, for the tensors whose names contain the filter."""
 
     filter: str | None
     value: tuple[float, ...]
 
 
-Parameters = Mapping[str, tuple[Rule, ...]]
+Parameters = Mapping[str, tuple[Gradient, ...]]
 
 
 @dataclass(frozen=True)
-class Source:
-    model: Reference
+class InputModel:
+    model: ModelReference
     layer_range: tuple[int, int] | None = None  # only in a slice
     parameters: Parameters = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Slice:
-    sources: tuple[Source, ...]
-    base_model: Reference | None = None
+class OutputSlice:
+    sources: tuple[InputModel, ...]
+    base_model: ModelReference | None = None
     parameters: Parameters = field(default_factory=dict)
 
 
@@ -44,15 +44,15 @@ class Slice:
 class Module:
     """It has either models or slices."""
 
-    models: tuple[Source, ...]
-    slices: tuple[Slice, ...]
+    models: tuple[InputModel, ...]
+    slices: tuple[OutputSlice, ...]
     parameters: Parameters
 
 
 @dataclass(frozen=True)
 class TokenSource:
     kind: Literal["model_token", "zero"]
-    model: Reference | None = None
+    model: ModelReference | None = None
     token: str | None = None
     token_id: int | None = None
 
@@ -65,7 +65,7 @@ class TokenRule:
 
 @dataclass(frozen=True)
 class Tokenizer:
-    source: Reference | Literal["union", "base"]
+    source: ModelReference | Literal["union", "base"]
     tokens: Mapping[str, TokenRule] = field(default_factory=dict)
     pad_to_multiple_of: int | None = None
 
@@ -76,9 +76,9 @@ class Recipe:
 
     name: str | None
     merge_method: str
-    base_model: Reference | None
-    models: tuple[Source, ...]
-    slices: tuple[Slice, ...]
+    base_model: ModelReference | None
+    models: tuple[InputModel, ...]
+    slices: tuple[OutputSlice, ...]
     modules: Mapping[str, Module]
     parameters: Parameters
     dtype: str | None
@@ -87,12 +87,12 @@ class Recipe:
     chat_template: str | None
 
 
-def every(kind: type[Part], value: object) -> Iterator[Part]:
+def find_all(kind: type[Part], value: object) -> Iterator[Part]:
     """All the parts of one kind in a recipe, in the order of the fields."""
     if isinstance(value, kind):
         yield value
     elif is_dataclass(value):
-        yield from every(kind, tuple(getattr(value, entry.name) for entry in fields(value)))
+        yield from find_all(kind, tuple(getattr(value, entry.name) for entry in fields(value)))
     elif isinstance(value, tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from every(kind, item)
+            yield from find_all(kind, item)

@@ -11,12 +11,12 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import Array
 from weightsmith.naming.roles import Roles
 from weightsmith.operations.vocabulary.checks import check_rows_can_move
-from weightsmith.tensors.statistics import mean_slices
+from weightsmith.tensors.statistics import repeat_mean
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import cast, concatenate, take
-from weightsmith.tokenizer.chat import chat_tokens
+from weightsmith.tokenizer.chat import list_chat_tokens
 from weightsmith.tokenizer.editing import Token, with_tokens
-from weightsmith.tokenizer.vocabulary import Vocabulary, is_reserved, read_vocabulary, token_flags
+from weightsmith.tokenizer.vocabulary import Vocabulary, is_reserved, read_token_flags, read_vocabulary
 
 LEAST_OVERLAP = 0.9  # of tokenizers that descend from one another; separately trained ones can share 85%
 ABSENT = -1
@@ -50,7 +50,7 @@ class Alignment:
                 places.append(np.flatnonzero(owners == owner))
                 pieces.append(take(tensor, self.rows[owner, places[-1]], axis))
         places.append(np.setdiff1d(np.arange(owners.size), np.concatenate(places)))
-        pieces.append(mean_slices(lead, axis, places[-1].size))
+        pieces.append(repeat_mean(lead, axis, places[-1].size))
         joined = concatenate([cast(piece, lead.dtype) for piece in pieces], axis)
         return take(joined, np.argsort(np.concatenate(places)), axis)
 
@@ -76,7 +76,7 @@ def align(
         _check_related(members, vocabularies)
     for member in () if same_tokens else members:
         check_rows_can_move(member.checkpoint, member.roles)
-    needed = set(chat_tokens(members[chat].checkpoint.files, vocabularies[chat] or own))
+    needed = set(list_chat_tokens(members[chat].checkpoint.files, vocabularies[chat] or own))
     givers = [v for member, v in zip(members[1:], vocabularies[1:], strict=True) if v and member.gives_tokens]
     renamed, appended, left_out = _new_tokens(own, givers, needed, all_added=rows_are_combined)
     new = renamed | appended
@@ -100,12 +100,12 @@ def align(
     moved = ((rows != ABSENT) & (rows != np.arange(size))).any(0) & shared
     lead = (
         replace(lead, files=files)
-        .noting("tokens matched by text at other ids", (result.tokens[int(id)] for id in np.flatnonzero(moved)))
-        .noting(f"tokens that not every input has keep the rows of {lead.name}", filter(None, kept))
-        .noting("tokens appended with the rows of the model that added them", (t.text for t in appended.values()))
-        .noting(f"the chat template's tokens take the rows of {members[chat].checkpoint.name}", replaced)
-        .noting("reserved tokens renamed", (f"{own.tokens[id]} -> {token.text}" for id, token in renamed.items()))
-        .noting(f"tokens left out, since the tokenizer of {lead.name} cannot produce them", left_out, warning=True)
+        .with_note("tokens matched by text at other ids", (result.tokens[int(id)] for id in np.flatnonzero(moved)))
+        .with_note(f"tokens that not every input has keep the rows of {lead.name}", filter(None, kept))
+        .with_note("tokens appended with the rows of the model that added them", (t.text for t in appended.values()))
+        .with_note(f"the chat template's tokens take the rows of {members[chat].checkpoint.name}", replaced)
+        .with_note("reserved tokens renamed", (f"{own.tokens[id]} -> {token.text}" for id, token in renamed.items()))
+        .with_note(f"tokens left out, since the tokenizer of {lead.name} cannot produce them", left_out, warning=True)
     )
     return lead, Alignment(rows, shared, owners)
 
@@ -161,7 +161,7 @@ def _new_tokens(
     for giver in givers:
         for id, text in sorted(item for item in giver.tokens.items() if item[1] not in seen):
             seen.add(text)
-            token = Token(text, giver.added.get(text) or token_flags({"special": True}))
+            token = Token(text, giver.added.get(text) or read_token_flags({"special": True}))
             wanted = text in needed or (all_added and not is_reserved(text))
             if own.find(id, giver) == id and id not in renamed and is_reserved(own.tokens[id]):
                 if wanted and own.tokens[id] not in needed:

@@ -1,7 +1,7 @@
 """What must be known about a model before its rows may move."""
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.roles import Roles
 from weightsmith.tokenizer.vocabulary import check_ids_are_listed
 
@@ -16,5 +16,5 @@ def check_rows_can_move(model: Checkpoint, roles: Roles) -> None:
     if unknown and not explained and len(unknown) <= MOST_HEADS:
         raise WeightsmithError(
             f"{model.label} has tensors as large as its vocabulary whose role weightsmith does not know, "
-            f"so it cannot add or reorder tokens: {listing(unknown)}."
+            f"so it cannot add or reorder tokens: {abridge(unknown)}."
         )

@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.roles import find_roles
 from weightsmith.operations.vocabulary.checks import check_rows_can_move
 from weightsmith.sidefiles import SideFiles
-from weightsmith.tensors.statistics import mean_slices
+from weightsmith.tensors.statistics import repeat_mean
 from weightsmith.tensors.views import concatenate, take
-from weightsmith.tokenizer.chat import chat_template, with_chat_of
+from weightsmith.tokenizer.chat import read_chat_template, with_chat_of
 from weightsmith.tokenizer.editing import (
     Token,
-    special_token,
+    read_special_token,
     with_ids_moved,
     with_special_token,
     with_token_id,
@@ -26,9 +26,9 @@ from weightsmith.tokenizer.vocabulary import (
     TOKENIZER_CONFIG,
     Vocabulary,
     check_ids_are_listed,
+    read_token_flags,
     read_vocabulary,
-    token_flags,
-    tokenizer_files,
+    select_tokenizer_files,
 )
 
 
@@ -39,7 +39,7 @@ def resize_vocab(
     pad_to_multiple: int = 1,
     pad_token: str | None = None,
 ) -> Checkpoint:
-    result = grown(
+    result = grow_vocabulary(
         model.expect(Kind.WEIGHTS), tokenizer.files if tokenizer else None, add_tokens, pad_to_multiple, pad_token
     )
     if result.tensors == model.tensors and result.files == model.files:
@@ -53,10 +53,10 @@ def resize_vocab(
         "pad_token": pad_token,
     }
     inputs = {"model": model} | ({"tokenizer": tokenizer} if tokenizer else {})
-    return replace(result, baseline=None).made_by("resize-vocab", parameters, inputs)
+    return replace(result, baseline=None).with_step("resize-vocab", parameters, inputs)
 
 
-def grown(
+def grow_vocabulary(
     model: Checkpoint,
     tokenizer: SideFiles | None = None,
     add_tokens: Sequence[str] = (),
@@ -84,39 +84,41 @@ def grown(
     real = sorted(id for id in old.tokens if id < roles.rows) if old else range(roles.rows)
     tensors = dict(model.tensors)
     for name, axis in roles.token_axes.items():
-        mean = mean_slices(take(tensors[name], real, axis), axis, int((sources == roles.rows).any()))
+        mean = repeat_mean(take(tensors[name], real, axis), axis, int((sources == roles.rows).any()))
         tensors[name] = take(concatenate([tensors[name], mean], axis), sources, axis)
     if not np.array_equal(sources, np.arange(roles.rows)) or (old and new and old.tokens != new.tokens):
         check_rows_can_move(model, roles)
     files = files.with_vocab_size(roles.rows, size)
     result = replace(model, tensors=tensors, files=files)
     fresh = [new.tokens[id] for id in sorted(new.tokens) if sources[id] == roles.rows] if new else []
-    return result.noting(
+    return result.with_note(
         f"resized from {roles.rows:,} to {size:,} rows", roles.token_axes if size != roles.rows else []
-    ).noting("new tokens start at the mean row", fresh)
+    ).with_note("new tokens start at the mean row", fresh)
 
 
 def _with_tokenizer(model: Checkpoint, old: Vocabulary | None, tokenizer: SideFiles) -> SideFiles:
     if not (new := read_vocabulary(tokenizer)):
         raise WeightsmithError("The folder given as the tokenizer has no tokenizer.json or other vocabulary file.")
     check_ids_are_listed(tokenizer)
-    files = model.files.without(tokenizer_files(model.files))
+    files = model.files.without(select_tokenizer_files(model.files))
     if TOKENIZER_CONFIG not in tokenizer:  # a bare tokenizer.json does not say which token is BOS or EOS
         settings = SideFiles(
             {name: model.files[name] for name in (TOKENIZER_CONFIG, SPECIAL_TOKENS) if name in model.files}
         )
-        files = files.adding(settings.patched(TOKENIZER_CONFIG, {}, remove=["added_tokens_decoder"]))
-    files = files.adding(tokenizer_files(tokenizer))
+        files = files.with_files(settings.patch(TOKENIZER_CONFIG, {}, remove=["added_tokens_decoder"]))
+    files = files.with_files(select_tokenizer_files(tokenizer))
     if old:
         if lost := [text for id, text in old.tokens.items() if new.find(id, old) is None]:
             raise WeightsmithError(
-                f"The new tokenizer lacks tokens of {model.label}: {listing(lost)}. resize-vocab only grows a "
+                f"The new tokenizer lacks tokens of {model.label}: {abridge(lost)}. resize-vocab only grows a "
                 "vocabulary; give a tokenizer that extends the model's."
             )
         files = with_ids_moved(files, old, new)
-    if (pad := special_token(tokenizer, "pad_token")) in new.ids and pad != special_token(model.files, "pad_token"):
+    if (pad := read_special_token(tokenizer, "pad_token")) in new.ids and pad != read_special_token(
+        model.files, "pad_token"
+    ):
         files = with_token_id(files, "pad_token_id", new.ids[pad])
-    keeps_own_template = chat_template(model.files) and not chat_template(tokenizer)
+    keeps_own_template = read_chat_template(model.files) and not read_chat_template(tokenizer)
     return with_chat_of(files, model.files if keeps_own_template else tokenizer)
 
 
@@ -128,7 +130,7 @@ def _with_added(files: SideFiles, add_tokens: Sequence[str], pad_token: str | No
         raise WeightsmithError(f"{label} has no tokenizer to add tokens to. Give one with --tokenizer.")
     absent = [text for text in wanted if text not in vocabulary.ids]
     ids = vocabulary.ids | {text: id for id, text in enumerate(absent, vocabulary.size)}
-    tokens = {ids[text]: Token(text, token_flags({"special": text == pad_token})) for text in absent}
+    tokens = {ids[text]: Token(text, read_token_flags({"special": text == pad_token})) for text in absent}
     files = with_tokens(files, vocabulary, tokens)
     if pad_token:
         files = with_token_id(with_special_token(files, "pad_token", pad_token), "pad_token_id", ids[pad_token])

@@ -8,26 +8,26 @@ import numpy as np
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.output import in_natural_order
+from weightsmith.formats.output import sort_naturally
 from weightsmith.history import Note
 from weightsmith.kernels.dtypes import Array
 from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
-from weightsmith.naming.matching import named_like
-from weightsmith.naming.ties import Ties
-from weightsmith.reports.diff.distance import Distance, measure, total
+from weightsmith.naming.matching import match_names
+from weightsmith.naming.tying import Ties
+from weightsmith.reports.diff.distance import Distance, measure, sum_distances
 from weightsmith.reports.diff.result import Diff, TensorDiff
-from weightsmith.reports.diff.settings import SETTINGS_FILES, differing_settings
-from weightsmith.reports.diff.tokens import MovedToken, matched_rows, most_moved, token_changes
+from weightsmith.reports.diff.settings import SETTINGS_FILES, compare_settings
+from weightsmith.reports.diff.tokens import MovedToken, compare_tokens, find_most_moved, matched_rows
 from weightsmith.tensors.boxes import extent
-from weightsmith.tensors.prefetching import prefetching
+from weightsmith.tensors.prefetching import prefetch
 from weightsmith.tensors.tensor import TILE, NotFiniteError, Tensor
 from weightsmith.tensors.views import take
-from weightsmith.tokenizer.vocabulary import read_vocabulary, tokenizer_files
+from weightsmith.tokenizer.vocabulary import read_vocabulary, select_tokenizer_files
 
 
 def compare(a: Checkpoint, b: Checkpoint, tolerance: float, progress: Callable[[int, int], None] | None) -> Diff:
     kinds = (Kind.ADAPTER,) if a.kind is b.kind is Kind.ADAPTER else (Kind.WEIGHTS, Kind.DELTA)
-    a, b = a.expect(*kinds), named_like(replace(b.expect(*kinds), notes=()), a)
+    a, b = a.expect(*kinds), match_names(replace(b.expect(*kinds), notes=()), a)
     ties = [Ties(a), Ties(b)]
     columns = {
         name: [side.checkpoint.tensors.get(name) or side.stand_in(name, holder) for side in ties]
@@ -39,24 +39,24 @@ def compare(a: Checkpoint, b: Checkpoint, tolerance: float, progress: Callable[[
         del columns[name]
     pairs = {name: (own, theirs) for name, (own, theirs) in columns.items() if own and theirs}
     meter = _Meter(ties, sum(own.nbytes for own, _ in pairs.values()), progress)
-    names = in_natural_order({name: own for name, (own, _) in pairs.items()})
+    names = sort_naturally({name: own for name, (own, _) in pairs.items()})
     tensors = {}
-    with prefetching(pairs[name] for name in names) as prefetcher:
+    with prefetch(pairs[name] for name in names) as prefetcher:
         for step, name in enumerate(names):
             tensors[name] = meter.tensor(name, *pairs[name])
             prefetcher.finished(step)
     tied = (name for name in pairs if name not in a.tensors or name not in b.tensors)
-    notes = b.noting("stored on one side only, so compared with the tensor that it is tied to", tied)
-    notes = notes.noting(f"{STALE_BUFFERS}, not compared", stale)
+    notes = b.with_note("stored on one side only, so compared with the tensor that it is tied to", tied)
+    notes = notes.with_note(f"{STALE_BUFFERS}, not compared", stale)
     return Diff(
         *((a.name, b.name) if a.name != b.name else (a.label, b.label)),
         tolerance,
         tensors,
         tuple(name for name, (_, theirs) in columns.items() if not theirs),
         tuple(name for name, (own, _) in columns.items() if not own),
-        token_changes(*meter.vocabularies),
+        compare_tokens(*meter.vocabularies),
         tuple(meter.moved),
-        tuple(differing_settings(a.files, b.files)),
+        tuple(compare_settings(a.files, b.files)),
         (*notes.notes, *_gaps(a, b)),
     )
 
@@ -66,7 +66,7 @@ def _gaps(a: Checkpoint, b: Checkpoint) -> Iterator[Note]:
         yield Note(f"A is recorded as {a.kind.value} and B as {b.kind.value}")
     for side, own, other in (("A", a.files, b.files), ("B", b.files, a.files)):
         lacking = [name for name in SETTINGS_FILES if name in other and name not in own]
-        lacking += ["a tokenizer"] if tokenizer_files(other) and not tokenizer_files(own) else []
+        lacking += ["a tokenizer"] if select_tokenizer_files(other) and not select_tokenizer_files(own) else []
         if lacking:
             yield Note(f"not compared, since {side} lacks them", tuple(lacking))
 
@@ -99,8 +99,8 @@ class _Meter:
         by_token = name in self.matrices and axis == 0 and a.size > 0 and a.shape[1] <= TILE
         figures = self._figures(a, b, by_token)
         if by_token:
-            self.moved += most_moved(name, figures, ids, self.vocabularies[0] or self.vocabularies[1])
-        return total(figures)
+            self.moved += find_most_moved(name, figures, ids, self.vocabularies[0] or self.vocabularies[1])
+        return sum_distances(figures)
 
     def _figures(self, a: Tensor, b: Tensor, by_row: bool) -> Array:
         parts = [np.empty((0, len(Distance._fields)))]

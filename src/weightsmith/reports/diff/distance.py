@@ -8,9 +8,9 @@ import numpy as np
 
 from weightsmith.kernels.dtypes import FLOATS, Array
 from weightsmith.tensors.boxes import Box, extent, tiles
-from weightsmith.tensors.statistics import statistics_of
+from weightsmith.tensors.statistics import list_statistics
 from weightsmith.tensors.tensor import Tensor
-from weightsmith.tensors.workers import in_order
+from weightsmith.tensors.workers import map_in_order
 
 
 class Distance(NamedTuple):
@@ -34,11 +34,11 @@ class Distance(NamedTuple):
     @property
     def relative_norm(self) -> float | None:
         """|b - a| / |a|. None where values moved away from all zeros."""
-        return _ratio(math.sqrt(self.dd), math.sqrt(self.aa)) if self.dd else 0.0
+        return _divide(math.sqrt(self.dd), math.sqrt(self.aa)) if self.dd else 0.0
 
     @property
     def cosine(self) -> float | None:
-        value = _ratio(self.ab, math.sqrt(self.aa) * math.sqrt(self.bb))
+        value = _divide(self.ab, math.sqrt(self.aa) * math.sqrt(self.bb))
         return None if value is None else max(-1.0, min(1.0, value))
 
     def exceeds(self, tolerance: float) -> bool:
@@ -48,13 +48,13 @@ class Distance(NamedTuple):
 
     def to_dict(self) -> dict[str, Any]:
         names = ("elements", "changed", "share_changed", "relative_norm", "cosine", "not_finite_a", "not_finite_b")
-        return {name: getattr(self, name) for name in names} | {"largest_error": _ratio(self.largest_error, 1)}
+        return {name: getattr(self, name) for name in names} | {"largest_error": _divide(self.largest_error, 1)}
 
 
 DD, LARGEST, CHANGED = map(Distance._fields.index, ("dd", "largest_error", "changed"))
 
 
-def total(parts: Iterable[Distance] | Array) -> Distance:
+def sum_distances(parts: Iterable[Distance] | Array) -> Distance:
     figures = np.asarray(parts if isinstance(parts, np.ndarray) else list(parts), float)
     figures = figures.reshape(-1, len(Distance._fields))
     sums = figures.sum(0).tolist()
@@ -64,7 +64,7 @@ def total(parts: Iterable[Distance] | Array) -> Distance:
 
 def measure(a: Tensor, b: Tensor, by_row: bool = False) -> Iterable[tuple[Box, Array]]:
     """The figures of each tile of two tensors of one shape, or of each row in it, as they would be saved."""
-    statistics = [*statistics_of(a), *statistics_of(b)]
+    statistics = [*list_statistics(a), *list_statistics(b)]
 
     def tile(box: Box) -> tuple[Box, Array]:
         return box, _compare(a.read(box), b.read(box), extent(box)[0] if by_row else 1)
@@ -72,7 +72,7 @@ def measure(a: Tensor, b: Tensor, by_row: bool = False) -> Iterable[tuple[Box, A
     try:
         for statistic in statistics:
             _ = statistic.value  # on this thread, from which its own tiles can spread
-        yield from in_order(tile, tiles(a.shape, max(a.tile, b.tile)) if a.size else ())
+        yield from map_in_order(tile, tiles(a.shape, max(a.tile, b.tile)) if a.size else ())
     finally:
         for statistic in statistics:
             statistic.release()
@@ -91,5 +91,5 @@ def _compare(a: Array, b: Array, parts: int) -> Array:
     return figures
 
 
-def _ratio(above: float, below: float) -> float | None:
+def _divide(above: float, below: float) -> float | None:
     return above / below if below and math.isfinite(above / below) else None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from weightsmith.reports.diff.distance import Distance, total
+from weightsmith.reports.diff.distance import Distance, sum_distances
 from weightsmith.reports.folding import split
 
 
@@ -13,7 +13,7 @@ class Stack(NamedTuple):
     modules: dict[str, dict[int, Distance]]  # a layer's experts are summed
 
 
-def stacks_of(distances: Mapping[str, Distance]) -> tuple[list[Stack], dict[str, Distance]]:
+def group_by_stack(distances: Mapping[str, Distance]) -> tuple[list[Stack], dict[str, Distance]]:
     """The stacks, and the tensors that are in none."""
     cells: dict[str, dict[str, dict[int, list[Distance]]]] = {}
     outside = {}
@@ -23,17 +23,17 @@ def stacks_of(distances: Mapping[str, Distance]) -> tuple[list[Stack], dict[str,
             cells.setdefault(stack, {}).setdefault("*".join(inner), {}).setdefault(indices[0], []).append(distance)
         else:
             outside[stack] = distance
-    return [_stack(name, modules) for name, modules in cells.items()], outside
+    return [_build_stack(name, modules) for name, modules in cells.items()], outside
 
 
-def _stack(name: str, modules: Mapping[str, Mapping[int, list[Distance]]]) -> Stack:
-    rows = {module.strip("."): {i: total(parts) for i, parts in row.items()} for module, row in modules.items()}
+def _build_stack(name: str, modules: Mapping[str, Mapping[int, list[Distance]]]) -> Stack:
+    rows = {module.strip("."): {i: sum_distances(parts) for i, parts in row.items()} for module, row in modules.items()}
     order = sorted(rows, key=lambda module: ("norm" in module or "ln_" in module, module))
     layers = sorted({layer for row in rows.values() for layer in row})
     return Stack(name.strip("."), layers, {module: rows[module] for module in order})
 
 
-def hottest(distances: Iterable[Distance]) -> float:
+def find_top_of_scale(distances: Iterable[Distance]) -> float:
     """Where the colours end: near the largest relative norm, so that a few outliers cannot wash out the rest."""
     norms = sorted(norm for distance in distances if (norm := distance.relative_norm))
     return norms[-1 - len(norms) // 50] if norms else 1.0

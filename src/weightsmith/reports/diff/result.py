@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from weightsmith.errors import counted
+from weightsmith.errors import pluralise
 from weightsmith.history import Note
-from weightsmith.reports.diff.distance import Distance, total
+from weightsmith.reports.diff.distance import Distance, sum_distances
 from weightsmith.reports.diff.settings import Setting
 from weightsmith.reports.diff.tokens import MovedToken, TokenChanges
-from weightsmith.reports.folding import folded
+from weightsmith.reports.folding import fold_names
 from weightsmith.reports.wording import figure, percent
 from weightsmith.tensors.boxes import Shape
 
@@ -60,11 +60,11 @@ class Diff:
         return self.same_weights and not self.settings and not any(self.tokens)
 
     def distance_of(self, names: Iterable[str]) -> Distance:
-        return total(self.distances[name] for name in names)
+        return sum_distances(self.distances[name] for name in names)
 
     @property
     def verdict(self) -> str:
-        whole, compared = self.overall, counted(len(self.distances), "tensor")
+        whole, compared = self.overall, pluralise(len(self.distances), "tensor")
         if self.changed:
             size = f", by {percent(whole.relative_norm)} of the weights' norm" if whole.relative_norm else ""
             values = f"{len(self.changed):,} of {compared} changed{size}"
@@ -83,23 +83,23 @@ class Diff:
             (whole.not_finite_a, "value", "not finite in A"),
             (whole.not_finite_b, "value", "not finite in B"),
         )
-        findings = [values, *(f"{counted(count, noun)} {what}" for count, noun, what in others if count)]
+        findings = [values, *(f"{pluralise(count, noun)} {what}" for count, noun, what in others if count)]
         return f"{'Same' if self.same else 'Different'}: {'; '.join(findings)}."
 
     @property
     def findings(self) -> list[Note]:
         """Every difference but those in values and settings, with repeated layers folded."""
-        shapes = folded(self.reshaped, lambda name: self.tensors[name].shapes)
+        shapes = fold_names(self.reshaped, lambda name: self.tensors[name].shapes)
         recast = dict.fromkeys(" -> ".join(t.dtypes) for t in self.tensors.values() if t.dtypes[0] != t.dtypes[1])
         lists: dict[str, Iterable[str]] = {
-            "tensors only in A": folded(self.only_in_a),
-            "tensors only in B": folded(self.only_in_b),
+            "tensors only in A": fold_names(self.only_in_a),
+            "tensors only in B": fold_names(self.only_in_b),
             "other shapes": (
                 "{} {} -> {}".format(pattern, *map(list, self.tensors[names[0]].shapes))
                 for pattern, names in shapes.items()
             ),
-            "not finite in A": folded(name for name, distance in self.distances.items() if distance.not_finite_a),
-            "not finite in B": folded(name for name, distance in self.distances.items() if distance.not_finite_b),
+            "not finite in A": fold_names(name for name, distance in self.distances.items() if distance.not_finite_a),
+            "not finite in B": fold_names(name for name, distance in self.distances.items() if distance.not_finite_b),
             "tokens only in A": self.tokens.only_in_a,
             "tokens only in B": self.tokens.only_in_b,
             "tokens at other ids, compared by text": self.tokens.other_ids,
@@ -124,9 +124,9 @@ class Diff:
 
     def to_html(self) -> str:
         """One page that needs no other file and no network."""
-        from weightsmith.reports.diff.page import page  # spares other uses the import of Jinja
+        from weightsmith.reports.diff.page import render_page  # spares other uses the import of Jinja
 
-        return page(self)
+        return render_page(self)
 
     def __repr__(self) -> str:
         return f"<Diff {self.verdict}>"

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.naming.paddle import ADAPTER_CONFIGS
 from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG, SideFiles
-from weightsmith.tokenizer.chat import chat_template
-from weightsmith.tokenizer.editing import special_token
-from weightsmith.tokenizer.vocabulary import tokenizer_files
+from weightsmith.tokenizer.chat import read_chat_template
+from weightsmith.tokenizer.editing import read_special_token
+from weightsmith.tokenizer.vocabulary import select_tokenizer_files
 
 SETTINGS_FILES = {
     CONFIG: "",
@@ -32,28 +32,30 @@ class Setting(NamedTuple):
     b: Any
 
 
-def differing_settings(a: SideFiles, b: SideFiles) -> list[Setting]:
+def compare_settings(a: SideFiles, b: SideFiles) -> list[Setting]:
     """A file that one side lacks says nothing: many formats store no config and no tokenizer."""
-    own, theirs = _settings(a, b), _settings(b, a)
+    own, theirs = _read_settings(a, b), _read_settings(b, a)
     pairs = (Setting(key, own.get(key), theirs.get(key)) for key in sorted(own.keys() | theirs.keys()))
     return [pair for pair in pairs if pair.a != pair.b]
 
 
-def _settings(files: SideFiles, other: SideFiles) -> dict[str, Any]:
+def _read_settings(files: SideFiles, other: SideFiles) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name, prefix in SETTINGS_FILES.items():
         if name in files and name in other:
             # Python reads Infinity and NaN, which strict JSON lacks and which need not equal themselves.
-            settings |= _flattened(json.loads(json.dumps(files.json(name)), parse_constant=str), prefix)
-    if tokenizer_files(files) and tokenizer_files(other):
-        settings["tokenizer.chat_template"] = chat_template(files)
-        settings |= {f"tokenizer.{role}_token": special_token(files, f"{role}_token") for role in ("bos", "eos", "pad")}
+            settings |= _flatten(json.loads(json.dumps(files.json(name)), parse_constant=str), prefix)
+    if select_tokenizer_files(files) and select_tokenizer_files(other):
+        settings["tokenizer.chat_template"] = read_chat_template(files)
+        settings |= {
+            f"tokenizer.{role}_token": read_special_token(files, f"{role}_token") for role in ("bos", "eos", "pad")
+        }
     return settings
 
 
-def _flattened(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _flatten(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in section.items():
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         elif key not in _BOOKKEEPING:
             yield prefix + key, sorted(value, key=str) if key in _UNORDERED and isinstance(value, list) else value

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weightsmith.kernels.dtypes import Array
-from weightsmith.reports.diff.distance import DD, Distance, total
+from weightsmith.reports.diff.distance import DD, Distance, sum_distances
 from weightsmith.tokenizer.vocabulary import Vocabulary
 
 MOST_MOVED = 24
@@ -25,7 +25,7 @@ class MovedToken(NamedTuple):
     relative_norm: float | None
 
 
-def token_changes(a: Vocabulary | None, b: Vocabulary | None) -> TokenChanges:
+def compare_tokens(a: Vocabulary | None, b: Vocabulary | None) -> TokenChanges:
     if a is None or b is None or a is b:
         return TokenChanges()
     return TokenChanges(
@@ -45,7 +45,7 @@ def matched_rows(a: Vocabulary | None, b: Vocabulary | None, rows_a: int, rows_b
     return own, theirs
 
 
-def most_moved(tensor: str, figures: Array, ids: Array, vocabulary: Vocabulary | None) -> list[MovedToken]:
+def find_most_moved(tensor: str, figures: Array, ids: Array, vocabulary: Vocabulary | None) -> list[MovedToken]:
     """By absolute distance: an untrained row is near zero, so any nudge to it is large in relative terms."""
 
     def moved(id: int, row: Distance) -> MovedToken:
@@ -54,4 +54,4 @@ def most_moved(tensor: str, figures: Array, ids: Array, vocabulary: Vocabulary |
 
     order = np.argsort(-figures[:, DD], kind="stable")[:MOST_MOVED]
     usable = (row for row in order if 0 < figures[row, DD] < np.inf)
-    return [moved(int(ids[row]), total(figures[row])) for row in usable]
+    return [moved(int(ids[row]), sum_distances(figures[row])) for row in usable]

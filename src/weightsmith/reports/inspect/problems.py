@@ -4,33 +4,33 @@ import json
 from collections.abc import Iterator
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import counted, listing
+from weightsmith.errors import abridge, pluralise
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
-from weightsmith.history import origins
+from weightsmith.history import list_origins
 from weightsmith.naming.matching import without_wrappers
 from weightsmith.naming.roles import find_roles
-from weightsmith.naming.ties import TIE_SETTING, Ties
-from weightsmith.reports.folding import folded, split
+from weightsmith.naming.tying import TIE_SETTING, Ties
+from weightsmith.reports.folding import fold_names, split
 from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG
-from weightsmith.tokenizer.chat import chat_template, stop_ids
-from weightsmith.tokenizer.editing import special_token
+from weightsmith.tokenizer.chat import read_chat_template, read_stop_ids
+from weightsmith.tokenizer.editing import read_special_token
 from weightsmith.tokenizer.vocabulary import Vocabulary
 
 _HAS_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-def problems_of(stored: Checkpoint, model: Checkpoint, vocabulary: Vocabulary | None) -> Iterator[str]:
-    yield from _files(stored)
+def find_problems(stored: Checkpoint, model: Checkpoint, vocabulary: Vocabulary | None) -> Iterator[str]:
+    yield from _check_files(stored)
     if empty := [name for name, tensor in stored.tensors.items() if tensor.shape == (0,)]:
         yield (
-            f"{counted(len(empty), 'tensor')} of shape [0], as ZeRO-3 leaves parameters that were not gathered "
-            f"before saving: {listing(folded(empty))}."
+            f"{pluralise(len(empty), 'tensor')} of shape [0], as ZeRO-3 leaves parameters that were not gathered "
+            f"before saving: {abridge(fold_names(empty))}."
         )
     if model.kind is Kind.WEIGHTS:
-        yield from _head(model)
-        yield from _layers(model)
-        yield from _rows(model, vocabulary)
-        yield from _stops(model, vocabulary)
+        yield from _check_head(model)
+        yield from _check_layers(model)
+        yield from _check_rows(model, vocabulary)
+        yield from _check_stop_tokens(model, vocabulary)
 
 
 def implies_head(model: Checkpoint) -> bool:
@@ -42,11 +42,11 @@ def _needs_head(model: Checkpoint) -> bool:
     return any(suffix in str(model.files.config.get("architectures")) for suffix in _HAS_HEAD)
 
 
-def _files(stored: Checkpoint) -> Iterator[str]:
+def _check_files(stored: Checkpoint) -> Iterator[str]:
     for name, file in stored.files.items():
         if name.endswith(".json") and json.detect_encoding(file.head(4)) != "utf-8":
             yield f"{name} is not plain UTF-8, so transformers rejects it. `weightsmith convert` writes a clean copy."
-    origin = origins(stored.history)[0]
+    origin = list_origins(stored.history)[0]
     if origin.format != "huggingface" or not (folder := origin.path) or folder.is_file():
         return
     if stored.kind is Kind.ADAPTER and ADAPTER_CONFIG not in stored.files:
@@ -64,13 +64,13 @@ def _files(stored: Checkpoint) -> Iterator[str]:
         )
 
 
-def _head(model: Checkpoint) -> Iterator[str]:
+def _check_head(model: Checkpoint) -> Iterator[str]:
     roles = find_roles(model.tensors)
     if _needs_head(model) and roles.embedding and not roles.head and model.files.setting(TIE_SETTING) is False:
         yield f"No head is stored and {TIE_SETTING} is false, so the model would load with a random head."
 
 
-def _layers(model: Checkpoint) -> Iterator[str]:
+def _check_layers(model: Checkpoint) -> Iterator[str]:
     """Only too few are a fault: some models store an extra layer, for predicting several tokens."""
     wanted = model.files.setting("num_hidden_layers") or model.files.setting("n_layer")
     stacks: dict[str, set[int]] = {}
@@ -78,30 +78,30 @@ def _layers(model: Checkpoint) -> Iterator[str]:
         if indices and text[0].endswith(("layers.", "layer.", "h.", "blocks.")):
             stacks.setdefault(text[0], set()).add(indices[0])
     if type(wanted) is int and stacks and (found := max(map(len, stacks.values()))) < wanted:
-        yield f"{CONFIG} gives {counted(wanted, 'layer')}, and the weights hold {found}."
+        yield f"{CONFIG} gives {pluralise(wanted, 'layer')}, and the weights hold {found}."
 
 
-def _rows(model: Checkpoint, vocabulary: Vocabulary | None) -> Iterator[str]:
+def _check_rows(model: Checkpoint, vocabulary: Vocabulary | None) -> Iterator[str]:
     rows, stated = find_roles(model.tensors).rows, model.files.setting("vocab_size")
     # A few architectures give the embedding spare rows, and only the head the stated number.
     if rows and type(stated) is int and not any(stated in tensor.shape for tensor in model.tensors.values()):
         yield f"{CONFIG} has vocab_size {stated:,} and the embedding has {rows:,} rows, so it will not load."
     if rows and vocabulary and (beyond := [text for id, text in sorted(vocabulary.tokens.items()) if id >= rows]):
         yield (
-            f"The embedding has {rows:,} rows, so none for {counted(len(beyond), 'token')}: {listing(beyond)}. "
+            f"The embedding has {rows:,} rows, so none for {pluralise(len(beyond), 'token')}: {abridge(beyond)}. "
             "`weightsmith resize-vocab` adds them."
         )
 
 
-def _stops(model: Checkpoint, vocabulary: Vocabulary | None) -> Iterator[str]:
+def _check_stop_tokens(model: Checkpoint, vocabulary: Vocabulary | None) -> Iterator[str]:
     files, rows = model.files, find_roles(model.tensors).rows
-    if rows and (beyond := [str(id) for id in stop_ids(files, vocabulary) if id >= rows]):
-        yield f"The model has {rows:,} rows, so it can never produce the stop id {listing(beyond)}."
-    if not vocabulary or not chat_template(files):
+    if rows and (beyond := [str(id) for id in read_stop_ids(files, vocabulary) if id >= rows]):
+        yield f"The model has {rows:,} rows, so it can never produce the stop id {abridge(beyond)}."
+    if not vocabulary or not read_chat_template(files):
         return
     where = GENERATION_CONFIG if GENERATION_CONFIG in files else CONFIG
     stated = files.json(where).get("eos_token_id") if where == GENERATION_CONFIG else files.setting("eos_token_id")
-    text = special_token(files, "eos_token") or ""
+    text = read_special_token(files, "eos_token") or ""
     if text in vocabulary.ids and vocabulary.ids[text] not in (stated if isinstance(stated, list) else [stated]):
         yield (
             f"The tokenizer ends a text with {text} (id {vocabulary.ids[text]}), but eos_token_id in {where} is "

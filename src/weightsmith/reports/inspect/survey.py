@@ -7,22 +7,22 @@ from typing import TypeVar
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.companions import in_plain_utf8
+from weightsmith.formats.file_roles import to_plain_utf8
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
-from weightsmith.formats.registry import cleaned
+from weightsmith.formats.registry import normalise_checkpoint
 from weightsmith.formats.shards import INDEX
-from weightsmith.history import Origin, origins
+from weightsmith.history import Origin, list_origins
 from weightsmith.naming.buffers import is_stale_buffer
 from weightsmith.naming.paddle import ADAPTER_CONFIGS
 from weightsmith.naming.roles import find_roles
-from weightsmith.naming.ties import USUAL_HEAD
-from weightsmith.reports.folding import folded
-from weightsmith.reports.inspect.problems import implies_head, problems_of
+from weightsmith.naming.tying import USUAL_HEAD
+from weightsmith.reports.folding import fold_names
+from weightsmith.reports.inspect.problems import find_problems, implies_head
 from weightsmith.reports.inspect.result import Group, Inspection, StopToken
 from weightsmith.sidefiles import SideFiles
 from weightsmith.tensors.stored import Stored
 from weightsmith.tensors.tensor import Tensor
-from weightsmith.tokenizer.chat import chat_template, stop_ids
+from weightsmith.tokenizer.chat import read_chat_template, read_stop_ids
 from weightsmith.tokenizer.vocabulary import read_vocabulary
 
 Value = TypeVar("Value")
@@ -46,12 +46,14 @@ def survey(stored: Checkpoint) -> Inspection:
     def is_readable(name: str) -> bool:
         file = SideFiles({name: stored.files[name]})
         is_settings = name.endswith(("config.json", "special_tokens_map.json", "chat_template.json"))
-        return attempt(lambda: in_plain_utf8(file).json(name) if is_settings else in_plain_utf8(file)) is not None
+        return attempt(lambda: to_plain_utf8(file).json(name) if is_settings else to_plain_utf8(file)) is not None
 
     broken = [name for name in stored.files if not is_readable(name)]
-    readable = replace(stored, files=in_plain_utf8(stored.files.without(broken)))
-    model = attempt(lambda: cleaned(readable)) or readable.noting("the parameters are counted as they are stored")
-    files, origin = readable.files, origins(stored.history)[0]
+    readable = replace(stored, files=to_plain_utf8(stored.files.without(broken)))
+    model = attempt(lambda: normalise_checkpoint(readable)) or readable.with_note(
+        "the parameters are counted as they are stored"
+    )
+    files, origin = readable.files, list_origins(stored.history)[0]
     vocabulary = attempt(lambda: read_vocabulary(files))
     ties = _ties(stored, model)
     repeats = {name for tie in ties for name in [name for name in tie if name in model.tensors][1:]}
@@ -67,14 +69,16 @@ def survey(stored: Checkpoint) -> Inspection:
         commit=origin.commit,
         kind=stored.kind.value,
         format=origin.format,
-        architecture=_architecture(files),
+        architecture=_name_architecture(files),
         base=base if isinstance(base, str) else None,
         parameters=sum(tensor.size for tensor in weights),
         dtypes=dict(dtypes.most_common()),
-        files=_weights_files(origin),
+        files=_list_weights_files(origin),
         tensors=tuple(
-            Group(pattern, len(names), *_layout(stored.tensors[names[0]]))
-            for pattern, names in folded(stored.tensors, lambda name: _layout(stored.tensors[name])).items()
+            Group(pattern, len(names), *_describe_tensor(stored.tensors[names[0]]))
+            for pattern, names in fold_names(
+                stored.tensors, lambda name: _describe_tensor(stored.tensors[name])
+            ).items()
         ),
         ties=ties,
         quantisation=str(quantisation.get("quant_method", "unnamed")) if isinstance(quantisation, dict) else None,
@@ -82,27 +86,27 @@ def survey(stored: Checkpoint) -> Inspection:
         rows=find_roles(model.tensors).rows or None,
         tokens=len(vocabulary.tokens) if vocabulary else None,
         added_tokens=len(vocabulary.added) if vocabulary else None,
-        chat_template=chat_template(files),
+        chat_template=read_chat_template(files),
         stop_tokens=tuple(
-            StopToken(id, vocabulary.tokens.get(id) if vocabulary else None) for id in stop_ids(files, vocabulary)
+            StopToken(id, vocabulary.tokens.get(id) if vocabulary else None) for id in read_stop_ids(files, vocabulary)
         ),
         record=origin.record,
         notes=model.notes,
-        problems=(*unreadable, *problems_of(stored, model, vocabulary)),
+        problems=(*unreadable, *find_problems(stored, model, vocabulary)),
     )
 
 
-def _layout(tensor: Tensor) -> tuple[str, tuple[int, ...]]:
+def _describe_tensor(tensor: Tensor) -> tuple[str, tuple[int, ...]]:
     return tensor.dtype.name, tensor.shape
 
 
-def _architecture(files: SideFiles) -> str | None:
+def _name_architecture(files: SideFiles) -> str | None:
     classes = files.config.get("architectures")
     found = classes[0] if isinstance(classes, list) and classes else files.config.get("model_type")
     return found if isinstance(found, str) else None
 
 
-def _weights_files(origin: Origin) -> dict[str, int]:
+def _list_weights_files(origin: Origin) -> dict[str, int]:
     return {source.label: source.size for source in origin.weights if not source.label.endswith(INDEX)}
 
 

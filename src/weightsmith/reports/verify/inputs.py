@@ -4,8 +4,8 @@ import importlib.util
 from typing import NamedTuple
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError, listing
-from weightsmith.history import origins
+from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.history import list_origins
 from weightsmith.kernels.dtypes import DType
 from weightsmith.naming.roles import find_roles
 from weightsmith.sidefiles import CONFIG
@@ -26,23 +26,23 @@ class Inputs(NamedTuple):
     @property
     def rows(self) -> int:
         """Ids below this are in the embedding of every model that will run."""
-        counts = (self.reference_rows if self.adapter and m is self.base else _rows(m) for m in self.models)
+        counts = (self.reference_rows if self.adapter and m is self.base else _count_rows(m) for m in self.models)
         return min(filter(None, counts), default=1)
 
     @property
     def reference_rows(self) -> int:
         """Of the adapted base or the model to compare with, or 0."""
         if self.base and self.adapter:
-            return adapter_rows(self.adapter) or _rows(self.base)
-        return _rows(self.against) if self.against else 0
+            return count_adapter_rows(self.adapter) or _count_rows(self.base)
+        return _count_rows(self.against) if self.against else 0
 
 
-def _rows(model: Checkpoint) -> int:
+def _count_rows(model: Checkpoint) -> int:
     stated = model.files.setting("vocab_size")
     return stated if type(stated) is int else find_roles(model.tensors).rows
 
 
-def adapter_rows(adapter: Checkpoint) -> int:
+def count_adapter_rows(adapter: Checkpoint) -> int:
     """Of the embedding or head that the adapter holds whole, or 0."""
     return find_roles({name.replace(".base_layer.", "."): tensor for name, tensor in adapter.tensors.items()}).rows
 
@@ -50,7 +50,7 @@ def adapter_rows(adapter: Checkpoint) -> int:
 def check_libraries() -> None:
     if missing := [name for name in LIBRARIES if not importlib.util.find_spec(name)]:
         raise WeightsmithError(
-            f'verify needs {listing(missing)}. In your clone of weightsmith, run: pip install ".[torch]"'
+            f'verify needs {abridge(missing)}. In your clone of weightsmith, run: pip install ".[torch]"'
         )
 
 
@@ -64,7 +64,7 @@ def check(inputs: Inputs, dtype: DType) -> None:
             )
         _check_loadable(inputs.adapter, "adapter_config.json")
     for model in inputs.models:
-        if (format := origins(model.expect(Kind.WEIGHTS).history)[0].format) != "huggingface":
+        if (format := list_origins(model.expect(Kind.WEIGHTS).history)[0].format) != "huggingface":
             raise WeightsmithError(
                 f"{model.label} is in {format} format, which transformers does not load. "
                 "Run `weightsmith convert` first."
@@ -74,7 +74,7 @@ def check(inputs: Inputs, dtype: DType) -> None:
 
 
 def _check_loadable(checkpoint: Checkpoint, config: str) -> None:
-    if origins(checkpoint.history)[0].path is None:
+    if list_origins(checkpoint.history)[0].path is None:
         raise WeightsmithError(
             f"verify needs {checkpoint.label} on a disk. Copy it with `weightsmith convert`, then verify the copy."
         )

@@ -10,15 +10,15 @@ import transformers
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
-from weightsmith.history import origins
-from weightsmith.reports.verify.inputs import adapter_rows
-from weightsmith.tokenizer.vocabulary import tokenizer_files
+from weightsmith.history import list_origins
+from weightsmith.reports.verify.inputs import count_adapter_rows
+from weightsmith.tokenizer.vocabulary import select_tokenizer_files
 
 NO_CODE = {"trust_remote_code": False, "local_files_only": True}
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
+def run_quietly() -> Iterator[None]:
     """Quiet and repeatable, with the caller's settings and random state put back afterwards."""
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -36,7 +36,7 @@ def undisturbed() -> Iterator[None]:
 
 
 @contextmanager
-def explained(action: str) -> Iterator[None]:
+def explain_errors(action: str) -> Iterator[None]:
     """These libraries raise errors of any type, and the cause is in the model more often than in them."""
     try:
         yield
@@ -51,25 +51,25 @@ def explained(action: str) -> Iterator[None]:
         raise WeightsmithError(f"{action}: {type(error).__name__}: {str(error).strip()[:600]}") from error
 
 
-def folder_of(checkpoint: Checkpoint) -> str:
-    return str(origins(checkpoint.history)[0].path)
+def locate_folder(checkpoint: Checkpoint) -> str:
+    return str(list_origins(checkpoint.history)[0].path)
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
-    with explained(f"transformers cannot load {checkpoint.label}"):
-        return transformers.AutoConfig.from_pretrained(folder_of(checkpoint), **NO_CODE)
+    with explain_errors(f"transformers cannot load {checkpoint.label}"):
+        return transformers.AutoConfig.from_pretrained(locate_folder(checkpoint), **NO_CODE)
 
 
 def load_model(checkpoint: Checkpoint, dtype: str, like: Any) -> tuple[Any, dict[str, Any]]:
     """The model and transformers' account of its keys. `like` is the config whose class and labels it gets."""
     config = load_config(checkpoint)
-    with explained(f"transformers cannot load {checkpoint.label}"):
+    with explain_errors(f"transformers cannot load {checkpoint.label}"):
         config.id2label, config.label2id = like.id2label, like.label2id
         named = getattr(transformers, (like.architectures or [""])[0], None)
         is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
         loader: Any = named if is_model and config.model_type == like.model_type else transformers.AutoModelForCausalLM
         model, keys = loader.from_pretrained(
-            folder_of(checkpoint),
+            locate_folder(checkpoint),
             config=config,
             dtype=getattr(torch, dtype),
             # A config may name a kernel on the Hub for either of these, and transformers would fetch and run it.
@@ -83,15 +83,15 @@ def load_model(checkpoint: Checkpoint, dtype: str, like: Any) -> tuple[Any, dict
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    if not tokenizer_files(checkpoint.files):
+    if not select_tokenizer_files(checkpoint.files):
         return None
-    with explained(f"transformers cannot load the tokenizer of {checkpoint.label}"):
-        return transformers.AutoTokenizer.from_pretrained(folder_of(checkpoint), **NO_CODE)
+    with explain_errors(f"transformers cannot load the tokenizer of {checkpoint.label}"):
+        return transformers.AutoTokenizer.from_pretrained(locate_folder(checkpoint), **NO_CODE)
 
 
 def fit_rows(base: Any, adapter: Checkpoint) -> None:
     """Resize the base's embedding to the adapter's, as the training script did before PEFT saw it."""
-    rows = adapter_rows(adapter)
+    rows = count_adapter_rows(adapter)
     if rows and rows != base.get_input_embeddings().num_embeddings:
         base.resize_token_embeddings(rows, mean_resizing=False)
 
@@ -100,9 +100,9 @@ def with_adapter(base: Any, adapter: Checkpoint) -> Any:
     """PEFT's unmerged model, whose forward pass is what training saw."""
     import peft
 
-    with explained(f"PEFT cannot load {adapter.label}"), warnings.catch_warnings():
+    with explain_errors(f"PEFT cannot load {adapter.label}"), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")  # it would go on with part of the adapter
-        config = peft.PeftConfig.from_pretrained(folder_of(adapter))
+        config = peft.PeftConfig.from_pretrained(locate_folder(adapter))
         if getattr(config, "megatron_config", None):  # PEFT would import whichever module the config names
             config.megatron_config = None
-        return peft.PeftModel.from_pretrained(base, folder_of(adapter), config=config, torch_device="cpu").eval()
+        return peft.PeftModel.from_pretrained(base, locate_folder(adapter), config=config, torch_device="cpu").eval()

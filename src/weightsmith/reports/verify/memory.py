@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, byte_size
+from weightsmith.errors import WeightsmithError, format_size
 from weightsmith.kernels.dtypes import DType
 
 OVERHEAD = 1.5e9  # torch, transformers and the logits
@@ -29,8 +29,8 @@ def check_fits(model: Checkpoint, dtype: DType) -> None:
         return (sum(sizes) + max(sizes)) * width + OVERHEAD  # converting a tensor holds it twice
 
     if needed(dtype.itemsize) > (free := available()):
-        smaller = f"--dtype bfloat16 needs {byte_size(needed(2))}. " if needed(2) <= free else ""
+        smaller = f"--dtype bfloat16 needs {format_size(needed(2))}. " if needed(2) <= free else ""
         raise WeightsmithError(
-            f"Running {model.label} in {dtype} needs about {byte_size(needed(dtype.itemsize))} of memory, and "
-            f"{byte_size(free)} is available. {smaller}`weightsmith diff` compares weights of any size."
+            f"Running {model.label} in {dtype} needs about {format_size(needed(dtype.itemsize))} of memory, and "
+            f"{format_size(free)} is available. {smaller}`weightsmith diff` compares weights of any size."
         )

@@ -17,7 +17,7 @@ QUESTION, ANSWER = "What is the capital of France? Answer in one word.", "Paris.
 LONGEST_PROBE, LONGEST_REPLY = 48, 256  # tokens
 
 
-def probe_ids(tokenizer: Any, rows: int, positions: int | None = None) -> list[list[int]]:
+def build_probes(tokenizer: Any, rows: int, positions: int | None = None) -> list[list[int]]:
     """Text, a chat, the newest added tokens (which an adapter may have trained alone), and ids at random."""
     sequences = [torch.randint(rows, (LONGEST_PROBE,), generator=torch.Generator().manual_seed(0)).tolist()]
     if tokenizer is not None:
@@ -30,7 +30,7 @@ def probe_ids(tokenizer: Any, rows: int, positions: int | None = None) -> list[l
     return [sequence for sequence in known if sequence]
 
 
-def predictions(model: Any, sequences: list[list[int]]) -> Any:
+def predict(model: Any, sequences: list[list[int]]) -> Any:
     """The logits at every position, as rows. A model with no head gives its last hidden state instead."""
     rows = []
     for sequence in sequences:
@@ -40,12 +40,12 @@ def predictions(model: Any, sequences: list[list[int]]) -> Any:
     return torch.cat(rows)
 
 
-def chat_turn(model: Any, tokenizer: Any) -> ChatTurn:
+def run_chat_turn(model: Any, tokenizer: Any) -> ChatTurn:
     """Greedy, and stopping as the model's own generation config says."""
     prompt = torch.tensor([tokenizer.encode(_chat(tokenizer, QUESTION), add_special_tokens=False)])
     stated = model.generation_config.eos_token_id
     stops = [id for id in (stated if isinstance(stated, list) else [stated]) if id is not None]
-    end = _end_of_turn(tokenizer)
+    end = _find_end_of_turn(tokenizer)
     # A fresh config, since the model's own can name a decoding method whose code is on the Hub.
     model.generation_config = type(model.generation_config)(
         eos_token_id=[*stops, *([] if end is None else [end])] or None, max_new_tokens=LONGEST_REPLY
@@ -62,7 +62,7 @@ def _chat(tokenizer: Any, *turns: str) -> str:
     return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
 
-def _end_of_turn(tokenizer: Any) -> int | None:
+def _find_end_of_turn(tokenizer: Any) -> int | None:
     """The first special token that the template puts after an answer."""
     _, found, after = _chat(tokenizer, QUESTION, ANSWER).rpartition(ANSWER)
     special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import xxhash
 
-from weightsmith.reports.verify.probes import predictions
+from weightsmith.reports.verify.probes import predict
 from weightsmith.reports.verify.result import Score
 
 DRAWS = 3
@@ -17,7 +17,7 @@ CHUNK = 1 << 22  # elements
 
 def score(reference: Any, other: Any) -> Score:
     kls, same, largest = [], 0, 0.0
-    for wanted, got in _rows(reference, other):
+    for wanted, got in _iterate_rows(reference, other):
         expected = wanted.log_softmax(0)
         kls.append(max(0.0, float(expected.exp() @ (expected - got.log_softmax(0)))))
         same += bool(wanted.argmax() == got.argmax())
@@ -25,10 +25,10 @@ def score(reference: Any, other: Any) -> Score:
     return Score(fmean(kls), median(kls), same / len(kls), largest)
 
 
-def effect_present(reference: Any, base: Any, model: Any) -> float | None:
+def measure_effect(reference: Any, base: Any, model: Any) -> float | None:
     """The slope of the model's move from the base on the reference's, with each token weighted by its probability."""
     along = full = 0.0
-    for wanted, start, got in _rows(reference, base, model):
+    for wanted, start, got in _iterate_rows(reference, base, model):
         weights, effect = wanted.softmax(0), wanted - start
         effect -= weights @ effect  # shifting all logits changes nothing
         along += float(weights @ (effect * (got - start)))
@@ -36,14 +36,14 @@ def effect_present(reference: Any, base: Any, model: Any) -> float | None:
     return along / full if full else None
 
 
-def _rows(*sides: Any) -> Iterator[list[Any]]:
+def _iterate_rows(*sides: Any) -> Iterator[list[Any]]:
     """Position by position, in float64, over the tokens that every side has."""
     width = min(side.shape[1] for side in sides)
     for rows in zip(*sides, strict=True):
         yield [row[:width].double() for row in rows]
 
 
-def fingerprints(model: Any) -> set[bytes]:
+def fingerprint_all(model: Any) -> set[bytes]:
     return set(map(_fingerprint, model.parameters()))
 
 
@@ -51,24 +51,24 @@ def _fingerprint(weight: Any) -> bytes:
     return xxhash.xxh3_128_digest(weight.detach().contiguous().reshape(-1).view(torch.uint8).numpy())
 
 
-def rounding_noise(
+def measure_rounding_noise(
     model: Any, sequences: list[list[int]], logits: Any, unchanged: Collection[bytes], dtypes: Collection[str]
 ) -> Score:
     """Shake each changed tensor by as much as rounding to its dtype does, and score the effect. Spoils the model."""
     changed = [w for w in model.parameters() if w.is_floating_point() and _fingerprint(w) not in unchanged]
     if not changed:
         return score(logits, logits)
-    spacings = [_spacing(weight, dtypes) for weight in changed]
+    spacings = [_find_spacing(weight, dtypes) for weight in changed]
     scores = []
     for _ in range(DRAWS):
         for weight, spacing in zip(changed, spacings, strict=True):
             _shake(weight, spacing)
-        before, logits = logits, predictions(model, sequences)
+        before, logits = logits, predict(model, sequences)
         scores.append(astuple(score(before, logits)))
     return Score(*map(fmean, zip(*scores, strict=True)))
 
 
-def _spacing(weight: Any, dtypes: Collection[str]) -> float:
+def _find_spacing(weight: Any, dtypes: Collection[str]) -> float:
     """Of the coarsest stored dtype that holds these values. Names would not do: transformers changes them."""
     sample = weight.reshape(-1)[:CHUNK]
     exact = [getattr(torch, name) for name in dtypes if torch.equal(sample.to(getattr(torch, name)).to(sample), sample)]

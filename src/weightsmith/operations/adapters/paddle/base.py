@@ -9,9 +9,9 @@ from pathlib import Path
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, refuse
 from weightsmith.formats.quantised.four_bit import round_trip
-from weightsmith.naming.paddle import FORMAT, fused_like, fusion_settings, is_tied
-from weightsmith.naming.ties import TIE_SETTING
-from weightsmith.operations.adapters.paddle.options import config_name, read_options
+from weightsmith.naming.paddle import FORMAT, describe_fusions, fuse_like, is_tied
+from weightsmith.naming.tying import TIE_SETTING
+from weightsmith.operations.adapters.paddle.config import find_config_name, read_config
 from weightsmith.sidefiles import CONFIG
 from weightsmith.tensors.tensor import Tensor
 
@@ -24,9 +24,9 @@ _BLOCK_SIZES = {"weight_blocksize": 64, "weight_double_quant_block_size": 256}
 _LAYER_WEIGHT = re.compile(r".*\.\d+\..*\.weight")
 
 
-def base_named_by(adapter: Checkpoint) -> str | None:
+def find_base_name(adapter: Checkpoint) -> str | None:
     """Always a local path: the name is one of PaddleNLP's, and a Hub repository of that name is another model."""
-    name = adapter.files.json(config_name(adapter)).get("base_model_name_or_path")
+    name = adapter.files.json(find_config_name(adapter)).get("base_model_name_or_path")
     if not name or not isinstance(name, str):
         return None
     cache = Path(os.environ.get("PPNLP_HOME") or Path.home() / ".paddlenlp", "models")
@@ -56,19 +56,19 @@ def check_is_its_base(base: Checkpoint, adapter: Checkpoint) -> None:
 def as_trained(base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Checkpoint:
     check_is_its_base(base, adapter)
     model = _with_config_of(adapter, base)
-    fused = fused_like(model, adapter.tensors)
+    fused = fuse_like(model, adapter.tensors)
     regrouped = sorted(fused.tensors.keys() - model.tensors.keys())
-    flags = {key: on for key, on in fusion_settings(fused.tensors).items() if on or key in model.files.config}
+    flags = {key: on for key, on in describe_fusions(fused.tensors).items() if on or key in model.files.config}
     if (tied := is_tied(model)) is not None:
         flags[TIE_SETTING] = tied
-    files = model.files.patched(CONFIG, flags)
-    model = replace(fused, files=files).noting("fused or split, as in training", regrouped)
+    files = model.files.patch(CONFIG, flags)
+    model = replace(fused, files=files).with_note("fused or split, as in training", regrouped)
     if qlora:
         algorithm, _, double = qlora.partition("-")
         asked = {"weight_quantize_algo": algorithm, "weight_double_quant": double == "double"}
         if CONFIG not in files or double not in ("", "double"):
             raise WeightsmithError(f"--qlora needs a base with a {CONFIG}, and nf4, fp4, nf4-double or fp4-double.")
-        model = replace(model, files=files.patched(CONFIG, {QUANTISATION: asked}))
+        model = replace(model, files=files.patch(CONFIG, {QUANTISATION: asked}))
     return _with_rounded_layers(model, adapter)
 
 
@@ -80,10 +80,10 @@ def _with_config_of(adapter: Checkpoint, base: Checkpoint) -> Checkpoint:
     config = {key: value for key, value in adapter.files.config.items() if key not in _STAY_THE_BASES}
     config |= {key: own[key] for key in _STAY_THE_BASES if key in own}
     config |= {key: own[key] for key in (QUANTISATION, TIE_SETTING) if key in own and not config.get(key)}
-    return replace(base, files=base.files.with_json(CONFIG, config)).noting(f"{CONFIG} from {adapter.name}")
+    return replace(base, files=base.files.with_json(CONFIG, config)).with_note(f"{CONFIG} from {adapter.name}")
 
 
-def four_bit_type(model: Checkpoint) -> str | None:
+def read_four_bit_type(model: Checkpoint) -> str | None:
     """What PaddleNLP would quantise the model's linear layers to as it loads them."""
     settings = model.files.config.get(QUANTISATION)
     if not isinstance(settings, dict) or not (algorithm := settings.get("weight_quantize_algo")):
@@ -98,21 +98,21 @@ def four_bit_type(model: Checkpoint) -> str | None:
 
 
 def _with_rounded_layers(model: Checkpoint, adapter: Checkpoint) -> Checkpoint:
-    if not (kind := four_bit_type(model)):
+    if not (kind := read_four_bit_type(model)):
         return model
-    options = read_options(adapter)
+    options = read_config(adapter)
     if options.method == "lora" and (ignored := sorted(options.flags & {"pissa", "rslora"})):
         raise WeightsmithError(
             f"{adapter.label} sets {ignored[0]}, which PaddleNLP's {kind} layers ignore in training but not in its "
             f"merge. Set it to false if the adapter was trained in {kind}; otherwise remove {QUANTISATION}."
         )
-    later = _weights_under(adapter.tensors) if options.pissa else set()  # rounded once their top has been taken off
+    later = _list_vera_weights(adapter.tensors) if options.pissa else set()  # rounded once their top has been taken off
     names = [name for name, tensor in model.tensors.items() if _is_linear(name, tensor)]
     rounded = {name: round_trip(model.tensors[name], kind) for name in names if name not in later}
-    return replace(model, tensors={**model.tensors, **rounded}).noting(f"quantised to {kind} and restored", names)
+    return replace(model, tensors={**model.tensors, **rounded}).with_note(f"quantised to {kind} and restored", names)
 
 
-def _weights_under(names: Iterable[str]) -> set[str]:
+def _list_vera_weights(names: Iterable[str]) -> set[str]:
     return {name.removesuffix("vera_d") + "weight" for name in names if name.endswith(".vera_d")}
 
 

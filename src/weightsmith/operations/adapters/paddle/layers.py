@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from weightsmith.formats.quantised.four_bit import round_trip
 from weightsmith.operations.adapters.edits import Edit
+from weightsmith.operations.adapters.paddle.config import PaddleConfig
 from weightsmith.operations.adapters.paddle.mora import mora
-from weightsmith.operations.adapters.paddle.options import Options
-from weightsmith.operations.adapters.paddle.pissa import start_of
+from weightsmith.operations.adapters.paddle.pissa import recompute_start
 from weightsmith.tensors.boxes import Shape
-from weightsmith.tensors.products import low_rank, times
+from weightsmith.tensors.products import multiply_elements, multiply_factors
 from weightsmith.tensors.tensor import Tensor
-from weightsmith.tensors.views import concatenate, reshape, rounded
+from weightsmith.tensors.views import concatenate, reshape, round_to
 
 _LOST_A = (
     "vera_A was not saved, and without pissa_init it was random, so the update cannot be recovered from the files. "
@@ -21,14 +21,14 @@ _LOST_A = (
 
 
 @dataclass(frozen=True)
-class Layer:
+class PaddleLayer:
     name: str
     adapter: str  # labels, for errors
     base: str
     weight: Tensor
     factors: Mapping[str, Tensor]  # by what follows `lora_` or `vera_`
     replacement: Tensor | None  # the weight, if it was trained too
-    options: Options
+    options: PaddleConfig
     four_bit: str | None
 
     @property
@@ -66,34 +66,40 @@ class Layer:
         return self.options.method == "vera" and not self.options.pissa and "B" not in self.factors
 
 
-def merged(layer: Layer) -> Edit:
+def merge_layer(layer: PaddleLayer) -> Edit:
     options, factors = layer.options, layer.factors
     edit = Edit(layer.replacement or layer.weight)
     if layer.is_idle:
         return edit
     if "use_mora" in options.flags:
-        return edit.adding(1.0, mora(factors["A"], layer.weight.shape))
+        return edit.add(1.0, mora(factors["A"], layer.weight.shape))
     if not options.pissa:
-        return edit.adding(options.scale, low_rank(*_pair(factors)))
+        return edit.add(options.scale, multiply_factors(*_fold_factors(factors)))
     where = f"{layer.adapter} does not fit {layer.base} at {layer.name}"
-    start = start_of(rounded(layer.weight, options.dtype), options.rank, factors.get("A"), factors.get("B"), where)
-    frozen = {"A": rounded(start.left, options.dtype), "B": rounded(start.right, options.dtype)}
-    left, right = _pair({**frozen, **factors})
+    start = recompute_start(
+        round_to(layer.weight, options.dtype), options.rank, factors.get("A"), factors.get("B"), where
+    )
+    frozen = {"A": round_to(start.left, options.dtype), "B": round_to(start.right, options.dtype)}
+    left, right = _fold_factors({**frozen, **factors})
     if layer.replacement:  # trained from the residual, so the start has been taken off already
-        return edit.adding(1.0, low_rank(left, right))
+        return edit.add(1.0, multiply_factors(left, right))
     if layer.four_bit:
-        residual = rounded(edit.adding(1.0, low_rank(start.left, start.negated_right)).result, options.dtype)
-        return Edit(round_trip(residual, layer.four_bit)).adding(1.0, low_rank(left, right))
+        residual = round_to(edit.add(1.0, multiply_factors(start.left, start.negated_right)).result, options.dtype)
+        return Edit(round_trip(residual, layer.four_bit)).add(1.0, multiply_factors(left, right))
     # One product for `A B - A0 B0`, whose halves nearly cancel.
-    return edit.adding(1.0, low_rank(concatenate([start.left, left], 1), concatenate([start.negated_right, right])))
+    return edit.add(
+        1.0, multiply_factors(concatenate([start.left, left], 1), concatenate([start.negated_right, right]))
+    )
 
 
-def _pair(factors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+def _fold_factors(factors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     """A, and all that follows it folded into one matrix."""
     right = factors["B"]
     if "AB" in factors:
-        right = low_rank(factors["AB"], right)
+        right = multiply_factors(factors["AB"], right)
     if "d" in factors:
         rank, outputs = right.shape
-        right = times(times(right, reshape(factors["d"], (rank, 1))), reshape(factors["b"], (1, outputs)))
+        right = multiply_elements(
+            multiply_elements(right, reshape(factors["d"], (rank, 1))), reshape(factors["b"], (1, outputs))
+        )
     return factors["A"], right

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, listing, refuse
+from weightsmith.errors import WeightsmithError, abridge, refuse
 from weightsmith.history import Note
-from weightsmith.naming.matching import renamed
-from weightsmith.naming.paddle import fused_like, fused_names, is_tied, with_fused
+from weightsmith.naming.matching import rename_tensors
+from weightsmith.naming.paddle import fuse_like, is_tied, select_fused, with_fused
 from weightsmith.naming.roles import find_roles
 from weightsmith.operations.adapters.edits import Edit, Patch
-from weightsmith.operations.adapters.paddle.base import QUANTISATION, check_is_its_base, four_bit_type
-from weightsmith.operations.adapters.paddle.layers import Layer, merged
-from weightsmith.operations.adapters.paddle.options import read_options
+from weightsmith.operations.adapters.paddle.base import QUANTISATION, check_is_its_base, read_four_bit_type
+from weightsmith.operations.adapters.paddle.config import read_config
+from weightsmith.operations.adapters.paddle.layers import PaddleLayer, merge_layer
 from weightsmith.tensors.sums import Change
 from weightsmith.tensors.tensor import Tensor
 
@@ -22,9 +22,9 @@ _FACTOR = re.compile(r"(?P<module>.+)\.(?P<method>lora|vera)_(?P<letters>[A-Za-z
 
 def lower(adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> Patch:
     check_is_its_base(base, adapter)
-    options = read_options(adapter)
+    options = read_config(adapter)
     for old, new in renames.items():
-        adapter = renamed(adapter, {name: name.replace(old, new) for name in adapter.tensors}, "renamed")
+        adapter = rename_tensors(adapter, {name: name.replace(old, new) for name in adapter.tensors}, "renamed")
     factors: dict[str, dict[str, Tensor]] = {}
     trained: dict[str, Tensor] = {}
     for name, tensor in adapter.tensors.items():
@@ -32,25 +32,27 @@ def lower(adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> 
             factors.setdefault(f"{match['module']}.weight", {})[match["letters"]] = tensor
         else:
             trained[name] = tensor
-    model = fused_like(base, adapter.tensors)
+    model = fuse_like(base, adapter.tensors)
     _check_places(adapter, model, factors, trained)
-    kind = four_bit_type(base)
-    if not kind and (own_kind := four_bit_type(adapter)):
+    kind = read_four_bit_type(base)
+    if not kind and (own_kind := read_four_bit_type(adapter)):
         raise WeightsmithError(
             f"{adapter.label} was trained on the base in {own_kind}, and the first adapter was not. Give "
             f"--qlora {own_kind} to round the base for all of them, or remove {QUANTISATION} from its config."
         )
     layers = {
-        name: Layer(name, adapter.label, base.label, model.tensors[name], own, trained.get(name), options, kind)
+        name: PaddleLayer(name, adapter.label, base.label, model.tensors[name], own, trained.get(name), options, kind)
         for name, own in factors.items()
     }
     _check_layers(adapter, layers, trained)
-    edits = {name: Edit(tensor) for name, tensor in trained.items()} | {n: merged(layer) for n, layer in layers.items()}
+    edits = {name: Edit(tensor) for name, tensor in trained.items()} | {
+        n: merge_layer(layer) for n, layer in layers.items()
+    }
     notes = [Note(f"replaced by what {adapter.name} trained", tuple(trained))] if trained else []
     if options.pissa:
         notes.append(Note(f"PiSSA's start recomputed by SVD, at rank {options.rank}", tuple(layers)))
     settings = {QUANTISATION: None} if kind else {}
-    return Patch(_in_layout_of(base, model, _with_tied_twin(base, edits)), settings=settings, notes=notes)
+    return Patch(_restore_layout(base, model, _with_tied_twin(base, edits)), settings=settings, notes=notes)
 
 
 def _check_places(
@@ -69,18 +71,18 @@ def _check_places(
         "are not linear layers in": [n for n in factors if n in model.tensors and len(model.tensors[n].shape) != 2],
     }
     refuse(
-        f"{adapter.label} has tensors that {fault} {model.label}: {listing(names)}. Was it trained on another model?"
+        f"{adapter.label} has tensors that {fault} {model.label}: {abridge(names)}. Was it trained on another model?"
         for fault, names in faults.items()
         if names
     )
 
 
-def _check_layers(adapter: Checkpoint, layers: Mapping[str, Layer], trained: Mapping[str, Tensor]) -> None:
+def _check_layers(adapter: Checkpoint, layers: Mapping[str, PaddleLayer], trained: Mapping[str, Tensor]) -> None:
     faults: dict[str, list[str]] = {}
     for name, layer in layers.items():
         if fault := layer.fault:
             faults.setdefault(fault, []).append(name.removesuffix(".weight"))
-    refuse(f"{adapter.label}, at {listing(names, 2)}: {fault}" for fault, names in faults.items())
+    refuse(f"{adapter.label}, at {abridge(names, 2)}: {fault}" for fault, names in faults.items())
     if not trained and all(layer.is_idle for layer in layers.values()):
         raise WeightsmithError(
             f"{adapter.label} changes nothing. Without pissa_init, vera_B starts at zero, and it was left frozen, "
@@ -97,11 +99,11 @@ def _with_tied_twin(base: Checkpoint, edits: dict[str, Edit]) -> dict[str, Edit]
     return edits | {roles.embedding: edit, roles.head: edit} if edit else edits
 
 
-def _in_layout_of(base: Checkpoint, model: Checkpoint, edits: dict[str, Edit]) -> dict[str, Edit]:
+def _restore_layout(base: Checkpoint, model: Checkpoint, edits: dict[str, Edit]) -> dict[str, Edit]:
     """`model` is the base fused as this adapter has it, which differs only after an adapter that had it otherwise."""
     regrouped = {name: edit.result for name, edit in edits.items() if name not in base.tensors}
-    before = with_fused(model, fused_names(base.tensors)).tensors
-    after = with_fused(replace(model, tensors={**model.tensors, **regrouped}), fused_names(base.tensors)).tensors
+    before = with_fused(model, select_fused(base.tensors)).tensors
+    after = with_fused(replace(model, tensors={**model.tensors, **regrouped}), select_fused(base.tensors)).tensors
     moved = {
         name: Edit(own, (Change(1.0, after[name], own),))
         for name, own in base.tensors.items()

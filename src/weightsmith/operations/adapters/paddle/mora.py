@@ -7,7 +7,7 @@ import numpy as np
 from weightsmith.kernels.dtypes import Array
 from weightsmith.tensors.boxes import Box, Shape, extent
 from weightsmith.tensors.statistics import Loaded
-from weightsmith.tensors.tensor import Computed, Tensor, working_dtype
+from weightsmith.tensors.tensor import Computed, Tensor, choose_working_dtype
 
 ROTARY_BASE = 10000.0
 
@@ -35,4 +35,4 @@ class Mora(Computed):
 
 
 def mora(square: Tensor, shape: Shape) -> Tensor:
-    return Mora(working_dtype(square.precision), shape, Loaded(square))
+    return Mora(choose_working_dtype(square.precision), shape, Loaded(square))

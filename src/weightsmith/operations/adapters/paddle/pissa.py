@@ -9,7 +9,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import FLOAT64, Array
 from weightsmith.tensors.spectra import Factor, TopSingular
 from weightsmith.tensors.statistics import Statistic
-from weightsmith.tensors.tensor import NotFiniteError, Tensor, working_dtype
+from weightsmith.tensors.tensor import NotFiniteError, Tensor, choose_working_dtype
 
 # Training moves a factor a little way from its start, while another model's directions are nearly perpendicular.
 LEAST_COSINE = 0.5  # of each direction, when the other factor's sign hangs on it
@@ -35,13 +35,13 @@ class StartingFactors(Statistic[tuple[Array, ...]]):
         left, values, right = self.singular.value
         signs = np.ones_like(values)
         if self.saved_right:
-            signs = self._signs(self.saved_right.read(dtype=FLOAT64), right, "B")
+            signs = self._recover_signs(self.saved_right.read(dtype=FLOAT64), right, "B")
         elif self.saved_left:
-            signs = self._signs(self.saved_left.read(dtype=FLOAT64).T, left.T, "A")
+            signs = self._recover_signs(self.saved_left.read(dtype=FLOAT64).T, left.T, "A")
         roots = signs * np.sqrt(values)
         return left * roots, roots[:, None] * right, -roots[:, None] * right
 
-    def _signs(self, saved: Array, directions: Array, letter: str) -> Array:
+    def _recover_signs(self, saved: Array, directions: Array, letter: str) -> Array:
         if not np.isfinite(saved).all():
             raise NotFiniteError(self.singular.matrix.dtype)
         lengths = np.linalg.norm(saved, axis=1, keepdims=True)
@@ -60,8 +60,10 @@ class StartingFactors(Statistic[tuple[Array, ...]]):
         return np.where(cosines.diagonal() < 0, -1.0, 1.0)
 
 
-def start_of(weight: Tensor, rank: int, saved_left: Tensor | None, saved_right: Tensor | None, where: str) -> Start:
-    (inputs, outputs), dtype = weight.shape, working_dtype(weight.dtype)
+def recompute_start(
+    weight: Tensor, rank: int, saved_left: Tensor | None, saved_right: Tensor | None, where: str
+) -> Start:
+    (inputs, outputs), dtype = weight.shape, choose_working_dtype(weight.dtype)
     factors = StartingFactors(TopSingular(weight, rank), saved_left, saved_right, where)
     shapes = (inputs, rank), (rank, outputs), (rank, outputs)
     return Start(*(Factor(dtype, shape, factors, index) for index, shape in enumerate(shapes)))

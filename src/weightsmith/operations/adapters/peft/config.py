@@ -33,7 +33,7 @@ _REASONS = {
 _SAME_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-class Config:
+class PeftConfig:
     def __init__(self, adapter: Checkpoint) -> None:
         if ADAPTER_CONFIG not in adapter.files:
             raise WeightsmithError(
@@ -44,9 +44,9 @@ class Config:
 
     def get(self, key: str, kind: Any, default: Any) -> Any:
         value = self.values.get(key)
-        return default if value is None else self.checked(key, value, kind)
+        return default if value is None else self.check_type(key, value, kind)
 
-    def checked(self, key: str, value: Any, kind: Any) -> Any:
+    def check_type(self, key: str, value: Any, kind: Any) -> Any:
         if kind is float and type(value) in (int, float) and abs(value) < 1e15 and math.isfinite(value):
             return value
         if kind is float or not isinstance(value, kind):
@@ -58,14 +58,14 @@ class Config:
         return bool(self.get(key, bool, False))
 
     def names(self, key: str) -> list[str]:
-        return [self.checked(key, name, str) for name in self.get(key, list, [])]
+        return [self.check_type(key, name, str) for name in self.get(key, list, [])]
 
     def number(self, key: str, default: float, patterns: str | None = None, module: str = "") -> float:
         """The first pattern that matches the end of the module's name overrides the plain option."""
         for pattern, value in self.get(patterns, dict, {}).items() if patterns else ():
             if self.matches(rf"(.*\.)?({pattern})", module):
-                return float(self.checked(pattern, value, float))
-        return float(self.checked(key, self.values.get(key, default), float))
+                return float(self.check_type(pattern, value, float))
+        return float(self.check_type(key, self.values.get(key, default), float))
 
     def rank(self, module: str) -> float:
         if (rank := self.number("r", 8, "rank_pattern", module)) < 1:
@@ -91,9 +91,9 @@ class Config:
         return (int(match[1]), int(match[2]), int(match[3]) - bool(match[4])) if match else ()
 
     def check(self, used: Collection[str]) -> None:
-        refuse(self._problems({*used, *_HARMLESS.split()}))
+        refuse(self._find_problems({*used, *_HARMLESS.split()}))
 
-    def _problems(self, known: Collection[str]) -> Iterator[str]:
+    def _find_problems(self, known: Collection[str]) -> Iterator[str]:
         unknown = (
             "weightsmith does not know how that changes the result. If it does not, remove it from the file. "
             f"Otherwise: {WITH_PEFT}"
@@ -105,8 +105,8 @@ class Config:
             yield f'{self.label} has "init_lora_weights": "{self.start}": {_ON_ANOTHER_BASE}'
 
 
-def base_named_by(adapter: Checkpoint) -> str | None:
-    config = Config(adapter)
+def find_base_name(adapter: Checkpoint) -> str | None:
+    config = PeftConfig(adapter)
     name: str = config.get("base_model_name_or_path", str, "")
     revision = config.get("revision", str, "")
     return f"{name}@{revision}" if name and revision and not os.path.exists(name) else name or None

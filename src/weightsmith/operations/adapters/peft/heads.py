@@ -5,17 +5,17 @@ from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.naming.architectures import Architecture
+from weightsmith.naming.key_mapping import KeyMapping
 from weightsmith.naming.roles import find_roles
-from weightsmith.naming.spellings import Spelling
-from weightsmith.operations.adapters.peft.config import Config
-from weightsmith.operations.adapters.peft.homes import is_in_a_layer
+from weightsmith.operations.adapters.peft.config import PeftConfig
+from weightsmith.operations.adapters.peft.module_matching import is_in_a_layer
 from weightsmith.tensors.tensor import Tensor
 
 CLASSIFYING = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 USUAL_HEADS = ("classifier", "score", "qa_outputs")  # PEFT saves these unasked
 
 
-def task_of(config: Config, architecture: Architecture) -> str | None:
+def find_task(config: PeftConfig, architecture: Architecture) -> str | None:
     """Without a task type, PEFT records the model's class."""
     recorded = config.get("auto_mapping", dict, {}).get("base_model_class")
     by_class = (task for task, name in architecture.classes.items() if name == recorded)
@@ -23,7 +23,7 @@ def task_of(config: Config, architecture: Architecture) -> str | None:
     return task
 
 
-def head_of(saved: Mapping[str, Tensor], task: str | None, architecture: Architecture) -> dict[str, Tensor]:
+def select_head(saved: Mapping[str, Tensor], task: str | None, architecture: Architecture) -> dict[str, Tensor]:
     if task not in CLASSIFYING:
         return {}
     inside, pooler = f"{architecture.prefix}.", f"{architecture.prefix}.pooler."  # only some heads need a pooler
@@ -36,7 +36,7 @@ def head_of(saved: Mapping[str, Tensor], task: str | None, architecture: Archite
     return {name: tensor for name, tensor in outside.items() if name not in per_token}
 
 
-def superseded(base: Checkpoint, spelling: Spelling, prefix: str, kept: Collection[str]) -> list[str]:
+def list_old_head(base: Checkpoint, spelling: KeyMapping, prefix: str, kept: Collection[str]) -> list[str]:
     """The old head: whatever lies beside the bare model."""
     beside = [slot for name, slot in spelling.items() if not name.startswith(f"{prefix}.")]
     if len(beside) < len(spelling):
@@ -45,7 +45,7 @@ def superseded(base: Checkpoint, spelling: Spelling, prefix: str, kept: Collecti
     return [roles.head] if roles.head and roles.embedding else []
 
 
-def label_settings(head: Mapping[str, Tensor], adapter: Checkpoint, base: Checkpoint) -> dict[str, Any]:
+def choose_labels(head: Mapping[str, Tensor], adapter: Checkpoint, base: Checkpoint) -> dict[str, Any]:
     """PEFT does not save the labels. Some trainers put the model's config beside the adapter."""
     count = min((tensor.shape[0] for tensor in head.values() if len(tensor.shape) == 2), default=0)
     own = adapter.files.config

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, counted, listing
+from weightsmith.errors import WeightsmithError, abridge, pluralise
 from weightsmith.tensors.tensor import Tensor
 
 TOKEN_ROWS = "trainable_tokens_delta"
@@ -72,7 +72,7 @@ class Keys:
 def _check_gathered(adapter: Checkpoint) -> None:
     if empty := [key for key, tensor in adapter.tensors.items() if tensor.shape == (0,)]:
         raise WeightsmithError(
-            f"{adapter.label} has {counted(len(empty), 'tensor')} of shape [0]: {listing(empty)}. DeepSpeed ZeRO-3 "
+            f"{adapter.label} has {pluralise(len(empty), 'tensor')} of shape [0]: {abridge(empty)}. DeepSpeed ZeRO-3 "
             "leaves those when parameters are saved without being gathered. Save again with "
             "stage3_gather_16bit_weights_on_model_save, or recover them from the ZeRO checkpoint with "
             "`weightsmith convert`."

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.operations.adapters.edits import Edit
-from weightsmith.operations.adapters.peft.config import Config
+from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.tensors.boxes import Shape
-from weightsmith.tensors.products import low_rank, swapped
+from weightsmith.tensors.products import multiply_factors, swap_last_axes
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import reshape
 
@@ -18,9 +18,9 @@ class MisfitError(WeightsmithError):
 
 
 @dataclass
-class Layer:
+class PeftLayer:
     name: str
-    config: Config
+    config: PeftConfig
     parts: dict[str, Tensor]  # those not yet taken
     weight: Edit
     bias: Edit | None
@@ -49,20 +49,20 @@ class Layer:
         if update.shape[0] != self.shape[0] or update.size != math.prod(self.shape):
             raise MisfitError(f"the update is {list(update.shape)}, and the weight is {list(self.shape)}")
         update = reshape(update, self.shape)
-        self.weight = self.weight.adding(scale, swapped(update) if self.transposed else update)
+        self.weight = self.weight.add(scale, swap_last_axes(update) if self.transposed else update)
 
-    def along(self, axis: int, vector: Tensor) -> Tensor:
+    def spread(self, axis: int, vector: Tensor) -> Tensor:
         """Shaped to broadcast against the weight, with a value for each output (axis 0) or each input (axis 1)."""
         shape = [size if index == axis else 1 for index, size in enumerate(self.shape)]
         return reshape(vector, shape[::-1] if self.transposed else shape)
 
 
-def matrix(tensor: Tensor) -> Tensor:
+def as_matrix(tensor: Tensor) -> Tensor:
     return reshape(tensor, (tensor.shape[0], math.prod(tensor.shape[1:])))
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    left, right = matrix(left), matrix(right)
+def multiply(left: Tensor, right: Tensor) -> Tensor:
+    left, right = as_matrix(left), as_matrix(right)
     if left.shape[1] != right.shape[0]:
         raise MisfitError(f"factors of shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied")
-    return low_rank(left, right)
+    return multiply_factors(left, right)

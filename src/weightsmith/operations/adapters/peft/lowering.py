@@ -4,20 +4,25 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, counted, listing
+from weightsmith.errors import WeightsmithError, abridge, pluralise
 from weightsmith.formats.quantised.four_bit import is_four_bit
 from weightsmith.history import Note
 from weightsmith.operations.adapters.edits import Patch
-from weightsmith.operations.adapters.peft.config import Config
+from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.operations.adapters.peft.heads import USUAL_HEADS
-from weightsmith.operations.adapters.peft.homes import is_in_a_layer
 from weightsmith.operations.adapters.peft.keys import Keys
-from weightsmith.operations.adapters.peft.layers import Layer, MisfitError
-from weightsmith.operations.adapters.peft.methods import lora_scale, method_of, vera, vera_projections
-from weightsmith.operations.adapters.peft.parameters import edited_parameters, targeted_parameters
+from weightsmith.operations.adapters.peft.layers import MisfitError, PeftLayer
+from weightsmith.operations.adapters.peft.module_matching import is_in_a_layer
 from weightsmith.operations.adapters.peft.target import Target
-from weightsmith.tensors.products import low_rank, swapped
-from weightsmith.tensors.spectra import leading_qr
+from weightsmith.operations.adapters.peft.target_parameters import edit_parameters, list_target_parameters
+from weightsmith.operations.adapters.peft.tuners import (
+    choose_tuner,
+    compute_lora_scale,
+    generate_vera_projections,
+    vera,
+)
+from weightsmith.tensors.products import multiply_factors, swap_last_axes
+from weightsmith.tensors.spectra import compute_leading_qr
 from weightsmith.tensors.tensor import Tensor
 
 
@@ -32,8 +37,8 @@ def lower(adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> 
 
 class _Lowering:
     def __init__(self, adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> None:
-        self.config = Config(adapter)
-        self.method = method_of(self.config)
+        self.config = PeftConfig(adapter)
+        self.method = choose_tuner(self.config)
         self.keys = Keys(adapter, self.method.parts.split(), [*self.config.names("modules_to_save"), *USUAL_HEADS])
         self.target = Target(adapter, base, self.config, self.keys, renames)
         self.shared = self.keys.shared
@@ -41,7 +46,7 @@ class _Lowering:
     def patch(self) -> Patch:
         keys, target = self.keys, self.target
         if self.method.edit is vera and not self.shared and not self.config.get("save_projection", bool, True):
-            self.shared = self.regenerated_projections()
+            self.shared = self.regenerate_projections()
         steps = (
             (self.overwrite, keys.overwritten),
             (self.take_residual, keys.layers if self.config.start in ("pissa", "olora") else ()),
@@ -57,7 +62,7 @@ class _Lowering:
                 except MisfitError as error:
                     problems.append(f"{name}: {error}")
             if problems:
-                raise target.misfit(f"does not fit in {counted(len(problems), 'place')}", problems, "\n  ")
+                raise target.misfit(f"does not fit in {pluralise(len(problems), 'place')}", problems, "\n  ")
         if self.config.values.get("trainable_token_indices") and not keys.token_rows:
             raise WeightsmithError(f"{self.config.label} lists trainable tokens, and the adapter has no rows for them.")
         patch = target.patch()
@@ -89,9 +94,9 @@ class _Lowering:
         if self.config.start == "pissa":
             edit = edit.without_top(rank)
         else:
-            turned = swapped if self.is_transposed(module) else lambda tensor: tensor
-            start = turned(low_rank(*leading_qr(turned(edit.result), rank)))
-            edit = edit.adding(-lora_scale(self.config, module, rank), start)
+            turned = swap_last_axes if self.is_transposed(module) else lambda tensor: tensor
+            start = turned(multiply_factors(*compute_leading_qr(turned(edit.result), rank)))
+            edit = edit.add(-compute_lora_scale(self.config, module, rank), start)
         self.target.set(name, edit, with_ties=True)
 
     def set_token_rows(self, module: str) -> None:
@@ -105,7 +110,7 @@ class _Lowering:
             raise MisfitError(f"its trained rows are {list(rows.shape)}, which trainable_token_indices does not match")
         if outside := [str(index) for index in indices if type(index) is not int or not 0 <= index < count]:
             raise MisfitError(
-                f"it trains rows {listing(outside)} of {count:,}; add the tokens to the base first with "
+                f"it trains rows {abridge(outside)} of {count:,}; add the tokens to the base first with "
                 "`weightsmith resize-vocab`"
             )
         trained_apart = [f"{other}.weight" for other in self.keys.token_rows]
@@ -114,28 +119,28 @@ class _Lowering:
 
     def adapt(self, module: str) -> None:
         target, wrappers = self.target, self.keys.layers[module]
-        if edits := {name: edit for name in targeted_parameters(self.config, module) if (edit := target.get(name))}:
+        if edits := {name: edit for name in list_target_parameters(self.config, module) if (edit := target.get(name))}:
             transposes = target.architecture.transposes_experts
-            for name, edit in edited_parameters(self.config, list(wrappers.values()), edits, transposes).items():
+            for name, edit in edit_parameters(self.config, list(wrappers.values()), edits, transposes).items():
                 target.set(name, edit)
             return
         if len(wrappers) > 1:
             raise MisfitError("it has several sets of factors, and the config targets none of its parameters")
-        layer = self.layer(module, dict(*wrappers.values()))
+        layer = self.build_layer(module, dict(*wrappers.values()))
         bias = layer.bias
         self.method.edit(layer)
         if layer.parts:
-            raise MisfitError(f"it has {listing(layer.parts)}, which the config does not explain")
+            raise MisfitError(f"it has {abridge(layer.parts)}, which the config does not explain")
         target.set(f"{module}.weight", layer.weight)
         if layer.bias and layer.bias is not bias:
             target.set(f"{module}.bias", layer.bias)
 
-    def layer(self, module: str, parts: dict[str, Tensor]) -> Layer:
+    def build_layer(self, module: str, parts: dict[str, Tensor]) -> PeftLayer:
         weight, bias = self.target[f"{module}.weight"], self.target.get(f"{module}.bias")
         if len(weight.start.shape) < 2 or not weight.start.is_float:
             raise MisfitError(f"the base's weight is {weight.start.dtype} {list(weight.start.shape)}, not a matrix")
         transposed = len(weight.start.shape) == 2 and ("lora_embedding_A" in parts or self.is_transposed(module))
-        return Layer(module, self.config, parts, weight, bias, transposed, self.shared)
+        return PeftLayer(module, self.config, parts, weight, bias, transposed, self.shared)
 
     def is_transposed(self, module: str) -> bool:
         """PEFT goes by each layer's class and leaves the last one's answer in the config, so ask the table first."""
@@ -144,9 +149,11 @@ class _Lowering:
             return True
         return not architecture.is_known and is_in_a_layer(module) and self.config.flag("fan_in_fan_out")
 
-    def regenerated_projections(self) -> dict[str, Tensor]:
-        shapes = [self.layer(module, {}).shape for module in self.keys.layers]
+    def regenerate_projections(self) -> dict[str, Tensor]:
+        shapes = [self.build_layer(module, {}).shape for module in self.keys.layers]
         ranks = {t.size for w in self.keys.layers.values() for t in [w[0].get("vera_lambda_d")] if t}
         if ranks != {self.config.number("r", 256)}:
             raise WeightsmithError(f'{self.config.label} gives another "r" than the adapter\'s tensors have.')
-        return vera_projections(self.config, max(shape[0] for shape in shapes), max(shape[1] for shape in shapes))
+        return generate_vera_projections(
+            self.config, max(shape[0] for shape in shapes), max(shape[1] for shape in shapes)
+        )

@@ -7,9 +7,9 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.quantised.four_bit import is_four_bit, round_trip
 from weightsmith.naming.architectures import Architecture
+from weightsmith.naming.key_mapping import list_key_mappings
 from weightsmith.naming.roles import find_roles
-from weightsmith.naming.spellings import spellings
-from weightsmith.operations.adapters.peft.config import Config
+from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.operations.adapters.peft.heads import USUAL_HEADS
 from weightsmith.tensors.views import transpose
 
@@ -27,8 +27,8 @@ def as_trained(base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Chec
         raise WeightsmithError(f"{base.label} is stored in 4 bits already, so --qlora is not needed.")
     architecture, per_token = Architecture(base.files.config), find_roles(base.tensors).token_axes
     # transformers 5 fuses experts into bare parameters, which stay as they are.
-    is_fused = Config(adapter).version >= (0, 18, 0) and not any(map(_is_an_expert, adapter.tensors))
-    slots = next(spellings(base.tensors, architecture, None)).values() if is_fused else ()
+    is_fused = PeftConfig(adapter).version >= (0, 18, 0) and not any(map(_is_an_expert, adapter.tensors))
+    slots = next(list_key_mappings(base.tensors, architecture, None)).values() if is_fused else ()
     fused = {name for slot in slots if slot.stacked for name in slot.names}
     rounded = {}
     for name, tensor in base.tensors.items():
@@ -39,7 +39,7 @@ def as_trained(base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Chec
             else:
                 rounded[name] = round_trip(tensor, qlora)
     result = replace(base, tensors={**base.tensors, **rounded})
-    return result.noting(f"rounded through {qlora} first, as in training", rounded)
+    return result.with_note(f"rounded through {qlora} first, as in training", rounded)
 
 
 def _is_an_expert(name: str) -> bool:

@@ -7,20 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, counted, listing
+from weightsmith.errors import WeightsmithError, abridge, pluralise
 from weightsmith.history import Note
 from weightsmith.naming.architectures import Architecture
 from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
-from weightsmith.naming.slots import Slot, stored_as
-from weightsmith.naming.spellings import spellings
-from weightsmith.naming.ties import may_tie
+from weightsmith.naming.key_mapping import list_key_mappings
+from weightsmith.naming.parameter_views import ParameterView, stored_as
+from weightsmith.naming.tying import may_tie
 from weightsmith.operations.adapters.edits import Edit, Patch
 from weightsmith.operations.adapters.peft import heads
-from weightsmith.operations.adapters.peft.config import Config
-from weightsmith.operations.adapters.peft.homes import Need, find_homes
+from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.operations.adapters.peft.keys import Keys
 from weightsmith.operations.adapters.peft.layers import MisfitError
-from weightsmith.operations.adapters.peft.parameters import targeted_parameters
+from weightsmith.operations.adapters.peft.module_matching import AdapterModule, match_modules
+from weightsmith.operations.adapters.peft.target_parameters import list_target_parameters
 from weightsmith.operations.adapters.peft.tying import Tying
 from weightsmith.tensors.sums import Change
 from weightsmith.tensors.tensor import Tensor
@@ -30,45 +30,47 @@ _LAYER_NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
 
 class Target:
     def __init__(
-        self, adapter: Checkpoint, base: Checkpoint, config: Config, keys: Keys, renames: Mapping[str, str]
+        self, adapter: Checkpoint, base: Checkpoint, config: PeftConfig, keys: Keys, renames: Mapping[str, str]
     ) -> None:
         self.adapter, self.base, self.config, self.keys = adapter, base, config, keys
         self.architecture = architecture = Architecture(base.files.config)
-        self.task = heads.task_of(config, architecture)
+        self.task = heads.find_task(config, architecture)
         saved = keys.overwritten | keys.copies
-        self.head = heads.head_of(saved, self.task, architecture)
-        self.model_class = self._model_class()
+        self.head = heads.select_head(saved, self.task, architecture)
+        self.model_class = self._choose_model_class()
         self.tying = Tying(base, architecture, self.model_class)
         self.tensors = {**base.tensors, **{name: base.tensors[home] for name, home in self.tying.implied.items()}}
-        self.spellings = list(spellings(self.tensors, architecture, self.task))
+        self.spellings = list(list_key_mappings(self.tensors, architecture, self.task))
         buffers = {name for name, tensor in saved.items() if is_stale_buffer(name, tensor)}
-        homes = find_homes(list(self._needs(saved, buffers)), self.spellings, renames, adapter.label)
+        homes = match_modules(list(self._list_modules(saved, buffers)), self.spellings, renames, adapter.label)
         self.slots = {name: stored_as(name) for name in self.head} | homes.slots
         self.rewrite, self.ignored = homes.rewrite, sorted(buffers - self.slots.keys())
         homeless = [need.module or min(need.leaves) for need in homes.unmet]
         if homeless := list(dict.fromkeys(homeless)):
-            raise self.misfit(f"has tensors for {counted(len(homeless), 'module')} that match nothing", homeless, ", ")
-        self.edits: dict[Slot, Edit] = {}
+            raise self.misfit(
+                f"has tensors for {pluralise(len(homeless), 'module')} that match nothing", homeless, ", "
+            )
+        self.edits: dict[ParameterView, Edit] = {}
 
-    def _model_class(self) -> str | None:
+    def _choose_model_class(self) -> str | None:
         own, classes = self.architecture.model_class, self.architecture.classes
         is_new = any(name not in self.base.tensors for name in self.head)
         if not (is_new or (self.head and own in classes.values())):
             return own or classes.get(self.task or "")
         if not self.task or self.task not in classes:
             raise WeightsmithError(
-                f"{self.adapter.label} adds a head ({listing(self.head)}), and weightsmith knows no {self.task} class "
+                f"{self.adapter.label} adds a head ({abridge(self.head)}), and weightsmith knows no {self.task} class "
                 f'for models of type "{self.architecture.model_type}". Give a base that was saved with such a head.'
             )
         return classes[self.task]
 
-    def _needs(self, saved: Collection[str], buffers: Collection[str]) -> Iterator[Need]:
+    def _list_modules(self, saved: Collection[str], buffers: Collection[str]) -> Iterator[AdapterModule]:
         for module in (*self.keys.layers, *self.keys.token_rows):
-            parameters = (name.rpartition(".")[2] for name in targeted_parameters(self.config, module))
-            yield Need(module, frozenset({"weight", "bias", *parameters}), f"{module}.weight" in self.head)
+            parameters = (name.rpartition(".")[2] for name in list_target_parameters(self.config, module))
+            yield AdapterModule(module, frozenset({"weight", "bias", *parameters}), f"{module}.weight" in self.head)
         for name in saved:
             module, _, leaf = name.rpartition(".")
-            yield Need(module, frozenset({leaf}), name in self.head or name in buffers)
+            yield AdapterModule(module, frozenset({leaf}), name in self.head or name in buffers)
 
     def get(self, name: str) -> Edit | None:
         if (slot := self.slots.get(name)) is None:
@@ -77,14 +79,14 @@ class Target:
             return self.edits[slot]
         if slot.unsupported:
             raise MisfitError(
-                f"transformers builds it from {listing(slot.names, 1)} by {slot.unsupported}, which weightsmith "
+                f"transformers builds it from {abridge(slot.names, 1)} by {slot.unsupported}, which weightsmith "
                 "cannot undo; merge this adapter with PEFT"
             )
         if slot.names[0] not in self.tensors:
             return None
         if not slot.fits(self.tensors):
-            raise MisfitError(f"the base's {listing(slot.names, 2)} differ in shape or number")
-        return Edit(slot.gathered(self.tensors))
+            raise MisfitError(f"the base's {abridge(slot.names, 2)} differ in shape or number")
+        return Edit(slot.gather(self.tensors))
 
     def __getitem__(self, name: str) -> Edit:
         if (edit := self.get(name)) is None:
@@ -114,7 +116,7 @@ class Target:
         self.set(name, Edit(tensor), with_ties=with_ties, except_for=same_kind)
 
     def patch(self) -> Patch:
-        edits = self._on_disk()
+        edits = self._map_to_stored()
         if self.tying.head_is_unknown and self.tying.roles.embedding in edits:
             raise WeightsmithError(
                 f"{self.adapter.label} changes the embedding of {self.base.label}, and weightsmith does not know the "
@@ -123,32 +125,32 @@ class Target:
         in_memory = (name for name, slot in self.spellings[0].items() if not edits.keys().isdisjoint(slot.names))
         if may_tie(self.base) and (shared := list(filter(self.architecture.is_shared, in_memory))):
             raise WeightsmithError(
-                f"{self.adapter.label} changes {listing(shared, 2)}, which {self.base.label} also uses in other "
+                f"{self.adapter.label} changes {abridge(shared, 2)}, which {self.base.label} also uses in other "
                 "layers that would change with it. Keep this adapter unmerged."
             )
         touches_ties = any(name in edits for group in self.tying.groups for name in group)
-        settings: dict[str, Any] = heads.label_settings(self.head, self.adapter, self.base) if self.head else {}
+        settings: dict[str, Any] = heads.choose_labels(self.head, self.adapter, self.base) if self.head else {}
         dropped = []
         if self.head and self.model_class != self.architecture.model_class:
             settings["architectures"] = [self.model_class]
-            dropped = heads.superseded(self.base, self.spellings[0], self.architecture.prefix, edits)
-        notes = [note for note in self._notes(settings) if note.names]
+            dropped = heads.list_old_head(self.base, self.spellings[0], self.architecture.prefix, edits)
+        notes = [note for note in self._list_notes(settings) if note.names]
         return Patch(edits, self.tying.implied if touches_ties else {}, dropped, settings, notes)
 
-    def _on_disk(self) -> dict[str, Edit]:
+    def _map_to_stored(self) -> dict[str, Edit]:
         edits: dict[str, Edit] = {}
         for slot, edit in self.edits.items():
             if slot == stored_as(slot.names[0]):
                 edits[slot.names[0]] = edit
                 continue
-            if edit.start != (own := slot.gathered(self.tensors)):
+            if edit.start != (own := slot.gather(self.tensors)):
                 edit = Edit(own, (Change(1.0, edit.start, own), *edit.changes))
-            for name, view in slot.scattered(self.tensors):
+            for name, view in slot.scatter(self.tensors):
                 so_far = edits.get(name, Edit(self.tensors[name]))
-                edits[name] = replace(so_far, changes=so_far.changes + edit.viewed(view).changes)
+                edits[name] = replace(so_far, changes=so_far.changes + edit.view(view).changes)
         return edits
 
-    def _notes(self, settings: Mapping[str, Any]) -> Iterator[Note]:
+    def _list_notes(self, settings: Mapping[str, Any]) -> Iterator[Note]:
         own, (old, new) = self.adapter.name, self.rewrite
         moved = (name for name, slot in self.slots.items() if slot in self.edits and slot.names != [name])
         how = f'with "{old}" read as "{new}"' if old or new else "as transformers or --rename converts them"
@@ -165,9 +167,9 @@ class Target:
         ):
             yield Note(f"{own} saved no head, so the result keeps the base's. Its task is", (self.task,), True)
         text = f"{own} has nothing for some layers that its config targets; was it trained on a smaller model"
-        yield Note(text, tuple(self._skipped_layers()), warning=True)
+        yield Note(text, tuple(self._find_skipped_layers()), warning=True)
 
-    def _skipped_layers(self) -> Iterator[str]:
+    def _find_skipped_layers(self) -> Iterator[str]:
         """Where the config picks modules by their last names alone, those in every layer should be there."""
         values = self.config.values
         if values.get("layers_to_transform") is not None or values.get("exclude_modules"):
@@ -184,7 +186,7 @@ class Target:
         for name in self.base.tensors:
             if number := _LAYER_NUMBER.search(name):
                 numbers[name[: number.start() - 1]].add(int(number[0]))
-        stacks = listing(f"{stack} 0-{max(found)}" for stack, found in numbers.items())
+        stacks = abridge(f"{stack} 0-{max(found)}" for stack, found in numbers.items())
         named = self.config.values.get("base_model_name_or_path")
         return WeightsmithError(
             f"With {self.base.label} as its base, {self.adapter.label} {what}:\n  {shown}\n"

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.naming.architectures import Architecture
+from weightsmith.naming.key_mapping import load_rules, map_keys
 from weightsmith.naming.roles import find_roles
-from weightsmith.naming.spellings import rules_of, spelt
-from weightsmith.naming.ties import USUAL_HEAD, may_tie
-from weightsmith.tensors.statistics import same_values
+from weightsmith.naming.tying import USUAL_HEAD, may_tie
+from weightsmith.tensors.statistics import are_equal
 
 _GENERATES = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "MaskedLM")
 
@@ -20,12 +20,12 @@ class Tying:
         self.head_is_unknown = False
         if not may_tie(base) and not base.files.config.get("is_encoder_decoder"):
             return
-        self._rules = rules_of(architecture, architecture.rule_sets(None))
+        self._rules = load_rules(architecture, architecture.rule_sets(None))
         members: dict[str, list[str]] = defaultdict(list)
         for name, source in architecture.ties(model_class).items():
             members[source].append(name)
         if members:
-            spelling = spelt([name for name in base.tensors if ".experts." not in name], self._rules)
+            spelling = map_keys([name for name in base.tensors if ".experts." not in name], self._rules)
             stored = {name: slot.names[0] for name, slot in spelling.items()}
             has_prefix = any(name.startswith(f"{architecture.prefix}.") for name in stored)
             for source, names in members.items():
@@ -51,13 +51,13 @@ class Tying:
         """The name that `save_pretrained` would give it, which older releases of transformers need."""
         parts = neighbour.split(".")
         spelt_out = (".".join([*parts[:count], name]) for count in range(len(parts) - 1, 0, -1))
-        return next((stored for stored in spelt_out if name in spelt([stored], self._rules)), name)
+        return next((stored for stored in spelt_out if name in map_keys([stored], self._rules)), name)
 
     def partners(self, name: str) -> list[str]:
         """A loader ties stored tensors only if they are equal."""
 
         def is_tied(other: str) -> bool:
             first, second = (self.base.tensors[self.implied.get(one, one)] for one in (name, other))
-            return other != name and same_values(first, second)
+            return other != name and are_equal(first, second)
 
         return [other for group in self.groups if name in group for other in group if is_tied(other)]

@@ -16,13 +16,13 @@ _BLOCK = 1024  # elements whose running sums fit in the first-level cache
 
 
 @kernel
-def _key(value: Any) -> Any:
+def _make_key(value: Any) -> Any:
     """An integer that sorts as the value's magnitude does in float32."""
     return u32(to_bits(np.float32(value)) & u32(0x7FFFFFFF))
 
 
 @kernel
-def dots(left: Array, right: Array) -> tuple[float, float, float]:
+def compute_dots(left: Array, right: Array) -> tuple[float, float, float]:
     """Of the left with itself, of the two, and of the right with itself."""
     lefts = mixed = rights = 0.0
     for i in range(left.size):
@@ -32,7 +32,7 @@ def dots(left: Array, right: Array) -> tuple[float, float, float]:
 
 
 @kernel
-def sum_of_magnitudes(values: Array) -> float:
+def sum_magnitudes(values: Array) -> float:
     total = 0.0
     for i in range(values.size):
         total = accumulate(total, np.float64(abs(values[i])))
@@ -46,7 +46,7 @@ def count_high_bits(values: Array, counts: Array) -> None:
     for start in range(0, values.size, _BLOCK):
         block = values[start : start + _BLOCK]
         for i in range(block.size):  # apart from the counting, which cannot be vectorised
-            key = _key(block[i])
+            key = _make_key(block[i])
             bins[i] = u32(key >> u32(LOW_BITS - 1)) | u32(u32(key << u32(32 - LOW_BITS)) != 0)
         for i in range(block.size):
             counts[bins[i]] += u32(1)
@@ -57,7 +57,7 @@ def count_low_bits(high: int, values: Array, counts: Array) -> None:
     """Of the keys that have these high bits."""
     first = u32(high << LOW_BITS)
     for i in range(values.size):
-        low = u32(_key(values[i]) - first)
+        low = u32(_make_key(values[i]) - first)
         if low < u32(1 << LOW_BITS):
             counts[low] += u32(1)
 
@@ -70,7 +70,7 @@ def keep_between(values: Array, starts: Array, upper: tuple[int, int], lower: tu
         upper_ties = np.int32(min(max(upper[1] - starts[row], 0), width))
         lower_ties = np.int32(min(max(lower[1] - starts[row], 0), width))
         for i in range(width):
-            key = _key(values[row, i])
+            key = _make_key(values[row, i])
             too_large = (key > upper_key) | ((key == upper_key) & (np.int32(i) < upper_ties))
             large = (key > lower_key) | ((key == lower_key) & (np.int32(i) < lower_ties))
             out[row, i] = values[row, i] * np.float32(1 if large & (not too_large) else 0)
@@ -107,11 +107,11 @@ def keep_at_random(values: Array, rows: Array, first: int, seed: int, chances: A
 
 
 @kernel
-def rank_keys(values: Array, keys: Array) -> None:
+def make_rank_keys(values: Array, keys: Array) -> None:
     """Each magnitude with its column behind it. Sorting these is a stable argsort, and much quicker."""
     for row in range(values.shape[0]):
         for i in range(values.shape[1]):
-            keys[row, i] = np.int64(_key(values[row, i])) << 32 | i
+            keys[row, i] = np.int64(_make_key(values[row, i])) << 32 | i
 
 
 @kernel

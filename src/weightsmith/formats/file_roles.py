@@ -29,7 +29,7 @@ def is_training_state(name: str) -> bool:
     return bool(_TRAINING_STATE.fullmatch(name))
 
 
-def read_companions(folder: Folder, also: Collection[str] = ()) -> SideFiles:
+def read_side_files(folder: Folder, also: Collection[str] = ()) -> SideFiles:
     def travels(name: str) -> bool:
         stays = name == RECORD or _STAYS.fullmatch(name) or is_training_state(name)
         return name in also or bool(_TRAVELS.fullmatch(name) and not stays)
@@ -37,20 +37,20 @@ def read_companions(folder: Folder, also: Collection[str] = ()) -> SideFiles:
     return SideFiles({name: folder.file(name) for name in folder.names if travels(name)})
 
 
-def left_behind(folder: Folder, used: Collection[str]) -> list[str]:
+def list_unused(folder: Folder, used: Collection[str]) -> list[str]:
     """The entries at the top of the folder from which nothing is used."""
     tops = {re.sub(r"/.*", "/", name) for name in folder.names if not name.startswith(".")}
     return sorted(tops - {re.sub(r"/.*", "/", name) for name in used} - {RECORD})
 
 
-def in_plain_utf8(files: SideFiles) -> SideFiles:
+def to_plain_utf8(files: SideFiles) -> SideFiles:
     """transformers rejects JSON with a byte order mark, and would print one that starts a template."""
     return SideFiles(
-        {name: _plain(file) if name.endswith((".json", ".jinja", ".txt")) else file for name, file in files.items()}
+        {name: _to_plain(file) if name.endswith((".json", ".jinja", ".txt")) else file for name, file in files.items()}
     )
 
 
-def _plain(file: Source) -> Source:
+def _to_plain(file: Source) -> Source:
     head = file.head(64)
     if head.startswith(b"version https://git-lfs"):
         raise WeightsmithError(f"{file.label} is a Git LFS pointer. Run `git lfs pull` in its folder.")

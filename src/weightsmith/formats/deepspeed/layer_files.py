@@ -2,9 +2,17 @@
 
 from dataclasses import dataclass
 
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.containers.detect import read_weights_file
-from weightsmith.formats.deepspeed.files import LAYER, MODEL_STATES, Save, count_in, layer_file, rank_file, stated_tp
+from weightsmith.formats.deepspeed.files import (
+    LAYER,
+    MODEL_STATES,
+    Save,
+    name_layer_file,
+    name_rank_file,
+    read_count,
+    read_tp,
+)
 from weightsmith.naming.buffers import is_stale_buffer
 from weightsmith.tensors.tensor import Tensor
 
@@ -18,32 +26,32 @@ class Layers:
     absent_metadata: list[str]
 
     def files(self, layer: int) -> list[str]:
-        return [layer_file(layer, rank) for rank in self.ranks]
+        return [name_layer_file(layer, rank) for rank in self.ranks]
 
 
 def read_layers(save: Save) -> Layers:
-    found = save.matching(LAYER)
+    found = save.match(LAYER)
     plain, ranked = ([match for match in found if bool(match["rank"]) == style] for style in (False, True))
     if plain and ranked:
         raise WeightsmithError(
             f"{save.label} mixes the files of two saves, such as {plain[0][0]} and {ranked[0][0]}. Remove one kind."
         )
-    first = next((save.load(match[0]) for match in save.matching(MODEL_STATES)), {})
-    tp = max(stated_tp(first, save.label), *(int(match["rank"] or 0) + 1 for match in found))
-    metadata = map(rank_file, range(count_in(first, "mp_world_size", save.label)))
+    first = next((save.load(match[0]) for match in save.match(MODEL_STATES)), {})
+    tp = max(read_tp(first, save.label), *(int(match["rank"] or 0) + 1 for match in found))
+    metadata = map(name_rank_file, range(read_count(first, "mp_world_size", save.label)))
     present, indices = set(save.names), {int(match["layer"]) for match in found}
     layers = Layers({}, indices, [*range(tp)] if ranked else [None], [], [n for n in metadata if n not in present])
     for layer in sorted(indices):
         names = layers.files(layer)
         if not present.issuperset(names):
-            raise save.lacks([name for name in names if name not in present])
+            raise save.make_missing_error([name for name in names if name not in present])
         contents = [read_weights_file(save.source(name)) for name in names]
         outlines = [{key: (t.dtype, t.shape) for key, t in content.tensors.items()} for content in contents]
         for name, outline in zip(names, outlines, strict=True):
             if differing := sorted({key for key, _ in outline.items() ^ outlines[0].items()}):
                 raise WeightsmithError(
                     f"In {save.label}, {name} and {names[0]} differ in their keys, shapes or dtypes: "
-                    f"{listing(differing)}. Are they from different saves?"
+                    f"{abridge(differing)}. Are they from different saves?"
                 )
         layers.dropped.extend(f"{key} in layer {layer}" for key in contents[0].ignored)
         for key, tensor in contents[0].tensors.items():

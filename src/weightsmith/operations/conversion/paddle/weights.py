@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, listing, refuse
+from weightsmith.errors import WeightsmithError, abridge, refuse
 from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
-from weightsmith.naming.paddle import TYING_TYPES, fused_names, head_counts, is_tied, with_fused
-from weightsmith.naming.ties import TIE_SETTING, USUAL_HEAD
+from weightsmith.naming.paddle import TYING_TYPES, count_heads, is_tied, select_fused, with_fused
+from weightsmith.naming.tying import TIE_SETTING, USUAL_HEAD
 from weightsmith.sidefiles import CONFIG
 from weightsmith.tensors.boxes import Shape
 from weightsmith.tensors.tensor import Tensor
@@ -18,51 +18,51 @@ EMBEDDING = f"{BODY}embed_tokens.weight"
 
 
 def from_paddle(model: Checkpoint) -> Checkpoint:
-    model = with_fused(model.noting("fused layers split", sorted(fused_names(model.tensors))), ())
-    model = _turned(_with_prefix(model, f"{model.files.config['model_type']}.", BODY))
+    model = with_fused(model.with_note("fused layers split", sorted(select_fused(model.tensors))), ())
+    model = _transpose_linear(_with_prefix(model, f"{model.files.config['model_type']}.", BODY))
     tensors, tied = dict(model.tensors), bool(is_tied(model))
     if (head := tensors.get(USUAL_HEAD)) and EMBEDDING in tensors and len(head.shape) == 2:
         tied &= head.shape == tensors[EMBEDDING].shape
         tensors[USUAL_HEAD] = head if tied else transpose(head)
-    return _checked(replace(model, tensors=tensors), tied)
+    return _check_complete(replace(model, tensors=tensors), tied)
 
 
 def to_paddle(model: Checkpoint) -> Checkpoint:
     kind = model.files.config["model_type"]
     tied = USUAL_HEAD not in model.tensors and model.files.setting(TIE_SETTING) is True
-    model = _checked(model, tied)
+    model = _check_complete(model, tied)
     head = model.tensors[EMBEDDING if tied else USUAL_HEAD]
     if tied and kind not in TYING_TYPES:
         tied = False
-        model = model.noting(f"stored apart, since PaddleNLP does not tie the head of a {kind} model", [USUAL_HEAD])
+        model = model.with_note(f"stored apart, since PaddleNLP does not tie the head of a {kind} model", [USUAL_HEAD])
     elif tied:
-        model = model.noting("tied, but written as a copy of the embedding for PaddleNLP", [USUAL_HEAD])
+        model = model.with_note("tied, but written as a copy of the embedding for PaddleNLP", [USUAL_HEAD])
     tensors = {**model.tensors, USUAL_HEAD: head if tied else transpose(head)}
     model = replace(model, tensors=tensors, files=model.files.with_setting(TIE_SETTING, tied))
-    return _with_prefix(_turned(model), BODY, f"{kind}.")
+    return _with_prefix(_transpose_linear(model), BODY, f"{kind}.")
 
 
 def _with_prefix(model: Checkpoint, old: str, new: str) -> Checkpoint:
     if strays := [name for name in model.tensors if name.startswith(new)]:
         raise WeightsmithError(
-            f"{model.label} has names from the other library, so their layout is in doubt: {listing(strays)}."
+            f"{model.label} has names from the other library, so their layout is in doubt: {abridge(strays)}."
         )
     names = (new + name.removeprefix(old) if name.startswith(old) else name for name in model.tensors)
     return replace(model, tensors=dict(zip(names, model.tensors.values(), strict=True)))
 
 
-def _turned(model: Checkpoint) -> Checkpoint:
+def _transpose_linear(model: Checkpoint) -> Checkpoint:
     def turned(name: str, tensor: Tensor) -> Tensor:
         return transpose(tensor) if name.endswith("_proj.weight") and len(tensor.shape) == 2 else tensor
 
     return replace(model, tensors={name: turned(name, tensor) for name, tensor in model.tensors.items()})
 
 
-def _checked(model: Checkpoint, tied: bool) -> Checkpoint:
+def _check_complete(model: Checkpoint, tied: bool) -> Checkpoint:
     """The model, in transformers' layout, once it has just the tensors that both libraries expect."""
     stale = [name for name, tensor in model.tensors.items() if is_stale_buffer(name, tensor)]
     tensors = {name: tensor for name, tensor in model.tensors.items() if name not in stale}
-    shapes = _shapes(model)
+    shapes = _list_shapes(model)
     faults = {
         "has tensors that the other library has no place for": [name for name in tensors if name not in shapes],
         "lacks tensors": [name for name in shapes if name not in tensors and not (tied and name == USUAL_HEAD)],
@@ -71,16 +71,16 @@ def _checked(model: Checkpoint, tied: bool) -> Checkpoint:
         ],
     }
     refuse(
-        f"{model.label} {fault}: {listing(names)}. Only a whole, plain causal language model can be converted."
+        f"{model.label} {fault}: {abridge(names)}. Only a whole, plain causal language model can be converted."
         for fault, names in faults.items()
         if names
     )
     files = model.files.with_setting(TIE_SETTING, tied)
-    return replace(model, tensors=tensors, files=files).noting(f"dropped as {STALE_BUFFERS}", stale)
+    return replace(model, tensors=tensors, files=files).with_note(f"dropped as {STALE_BUFFERS}", stale)
 
 
-def _shapes(model: Checkpoint) -> Mapping[str, Shape]:
-    config, (heads, groups) = model.files.config, head_counts(model)
+def _list_shapes(model: Checkpoint) -> Mapping[str, Shape]:
+    config, (heads, groups) = model.files.config, count_heads(model)
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     widths = {"q": hidden, "k": hidden // heads * groups, "v": hidden // heads * groups}
     layer: dict[str, Shape] = {

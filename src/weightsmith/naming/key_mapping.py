@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from weightsmith.naming.architectures import Architecture, table
-from weightsmith.naming.slots import Slot
+from weightsmith.naming.architectures import Architecture, load_table
+from weightsmith.naming.parameter_views import ParameterView
 
-Spelling = dict[str, Slot]
+KeyMapping = dict[str, ParameterView]
 
 # The config does not say where a part lies in the model. Its rules start at any dot, but not in names with these.
 _ELSEWHERE = {
@@ -20,7 +20,7 @@ _ELSEWHERE = {
 IN_STEP = "GroupWeightRename"  # each pattern to its own target, provided that the first one occurs
 
 
-class Rule:
+class ConversionRule:
     """One of transformers' renames or converters, matched as it matches them."""
 
     def __init__(self, entry: Mapping[str, Any], scope: str, prefix: str) -> None:
@@ -29,7 +29,7 @@ class Rule:
         self.special: str | None = entry.get("special")  # a rename that transformers does in code
         self.skipped = f"{prefix}." if scope == "bare" else ""
         self.elsewhere = _ELSEWHERE.get(scope, ())
-        self.patterns = [_compiled(pattern, anywhere=scope in _ELSEWHERE) for pattern in entry["from"]]
+        self.patterns = [_compile(pattern, anywhere=scope in _ELSEWHERE) for pattern in entry["from"]]
 
     def apply(self, name: str) -> tuple[int, list[str]] | None:
         """Which pattern matched, and the name for each target."""
@@ -41,8 +41,8 @@ class Rule:
                 return index, [before + target.replace("\\1", group) + after for target in self.targets]
         return None
 
-    def slot(self, groups: Mapping[int, list[str]], target: int) -> Slot:
-        slot = Slot(tuple(tuple(sorted(groups[index], key=_numbers)) for index in sorted(groups)))
+    def slot(self, groups: Mapping[int, list[str]], target: int) -> ParameterView:
+        slot = ParameterView(tuple(tuple(sorted(groups[index], key=_find_numbers)) for index in sorted(groups)))
         for operation, *axes in self.steps:
             if operation == "MergeModulelist" and axes == [0]:
                 slot = replace(slot, stacked=True)
@@ -58,20 +58,24 @@ class Rule:
         return slot if is_whole else replace(slot, unsupported=self.steps[0][0])
 
 
-def spellings(names: Collection[str], architecture: Architecture, task: str | None) -> Iterator[Spelling]:
+def list_key_mappings(names: Collection[str], architecture: Architecture, task: str | None) -> Iterator[KeyMapping]:
     """Today's names first and those on disk last. Between them lie those of releases that had only some rules."""
     sets = architecture.rule_sets(task)
     subsets = [sets, *(sets[:i] + sets[i + 1 :] for i in range(len(sets))), *(sets[:i] for i in range(len(sets)))]
     for subset in sorted(dict.fromkeys(map(tuple, subsets)), key=len, reverse=True):
-        yield spelt(names, rules_of(architecture, subset))
+        yield map_keys(names, load_rules(architecture, subset))
 
 
-def rules_of(architecture: Architecture, sets: Sequence[tuple[str, str]]) -> list[Rule]:
+def load_rules(architecture: Architecture, sets: Sequence[tuple[str, str]]) -> list[ConversionRule]:
     listed = (*sets, ("root", "legacy"))
-    return [Rule(entry, scope, architecture.prefix) for scope, key in listed for entry in table()["rules"][key]]
+    return [
+        ConversionRule(entry, scope, architecture.prefix)
+        for scope, key in listed
+        for entry in load_table()["rules"][key]
+    ]
 
 
-def spelt(names: Collection[str], rules: Sequence[Rule]) -> Spelling:
+def map_keys(names: Collection[str], rules: Sequence[ConversionRule]) -> KeyMapping:
     """All renames in turn, and then the first converter that matches."""
     current = {name: name for name in names}
     special: dict[str, str | None] = {}
@@ -83,8 +87,10 @@ def spelt(names: Collection[str], rules: Sequence[Rule]) -> Spelling:
         elif any(index == 0 for index, _ in matches.values()):
             current |= {stored: targets[index] for stored, (index, targets) in matches.items()}
     converters = [rule for rule in rules if rule.steps]
-    spelling: Spelling = {}
-    converted: dict[tuple[Rule, tuple[str, ...]], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    spelling: KeyMapping = {}
+    converted: dict[tuple[ConversionRule, tuple[str, ...]], dict[int, list[str]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for stored, name in current.items():
         for rule in converters:
             if match := rule.apply(name):
@@ -92,16 +98,16 @@ def spelt(names: Collection[str], rules: Sequence[Rule]) -> Spelling:
                 break
         else:
             problem = "a rename of two tensors to one" if name in spelling else special.get(stored)
-            spelling[name] = Slot(((stored,),), unsupported=problem)
+            spelling[name] = ParameterView(((stored,),), unsupported=problem)
     for (rule, targets), groups in converted.items():
         spelling |= {name: rule.slot(groups, index) for index, name in enumerate(targets)}
     return spelling
 
 
-def _compiled(pattern: str, anywhere: bool) -> re.Pattern[str]:
+def _compile(pattern: str, anywhere: bool) -> re.Pattern[str]:
     pattern = pattern.replace("*.", r".*\.") + (r"(?!\w)" if pattern[-1:].isalnum() else "")
     return re.compile(r"(?<![^.])" + pattern[1:] if anywhere and pattern.startswith("^") else pattern)
 
 
-def _numbers(name: str) -> list[int]:
+def _find_numbers(name: str) -> list[int]:
     return [int(digits) for digits in re.findall(r"\d{1,9}", name)]

@@ -22,7 +22,7 @@ _WITHOUT_EFFECT = (
 
 
 @dataclass(frozen=True)
-class Options:
+class PaddleConfig:
     method: str  # "vera" or "lora", as the tensors' names have it
     rank: int
     alpha: float
@@ -40,7 +40,7 @@ class Options:
         return self.alpha / (math.sqrt(self.rank) if "rslora" in self.flags else self.rank)
 
 
-def config_name(adapter: Checkpoint) -> str:
+def find_config_name(adapter: Checkpoint) -> str:
     present = [name for name in ADAPTER_CONFIGS if name in adapter.files]
     if len(present) != 1:
         raise WeightsmithError(
@@ -50,8 +50,8 @@ def config_name(adapter: Checkpoint) -> str:
     return present[0]
 
 
-def read_options(adapter: Checkpoint) -> Options:
-    name = config_name(adapter)
+def read_config(adapter: Checkpoint) -> PaddleConfig:
+    name = find_config_name(adapter)
     config, where, method = adapter.files.json(name), adapter.files[name].label, name.partition("_")[0]
     rank, alpha = config.get("r", 8), config.get(f"{method}_alpha", 8)
     dtype = config.get("dtype") or "float32"
@@ -68,7 +68,7 @@ def read_options(adapter: Checkpoint) -> Options:
         **{f"sets {key}, which weightsmith cannot merge": bool(config[key]) for key in config if key not in known},
     }
     refuse(f"{where} {fault}." for fault, found in faults.items() if found)
-    return Options(method, rank, float(alpha), np.dtype(dtype), flags)
+    return PaddleConfig(method, rank, float(alpha), np.dtype(dtype), flags)
 
 
 def _is_number(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Tied tensors. Operations treat each name alone; `settled` then ties or unties by the result.
+"""Tied tensors. Operations treat each name alone; `resolve_weight_tying` then ties or unties by the result.
 
 A tie shows in two ways: equal nodes under two names (shared storage), or a head that is not stored at all.
 """
@@ -11,7 +11,7 @@ from functools import cached_property
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.naming.architectures import Architecture
 from weightsmith.naming.roles import find_roles
-from weightsmith.tensors.statistics import same_values
+from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.tensor import Tensor
 
 TIE_SETTING = "tie_word_embeddings"
@@ -70,23 +70,25 @@ def without_shared_head(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def settled(checkpoint: Checkpoint) -> Checkpoint:
+def resolve_weight_tying(checkpoint: Checkpoint) -> Checkpoint:
     """Make the config agree with a stored head: drop it if it equals the embedding, and untie if it does not."""
     checkpoint = without_shared_head(checkpoint)
     roles = find_roles(checkpoint.tensors)
     if not (roles.head and roles.embedding and may_tie(checkpoint)):
         return checkpoint
-    if same_values(checkpoint.tensors[roles.embedding], checkpoint.tensors[roles.head]):
+    if are_equal(checkpoint.tensors[roles.embedding], checkpoint.tensors[roles.head]):
         # Without the setting, whether a loader ties depends on the class; an equal copy suits both.
         return _without(checkpoint, roles.head) if checkpoint.files.setting(TIE_SETTING) else checkpoint
     config = checkpoint.files.config
     if config.get("is_encoder_decoder") or any(map(Architecture(config).is_shared, checkpoint.tensors)):
         # The setting also scales T5's logits and ties encoders to decoders and Zamba's blocks, so it has to stay.
         text = "the head now differs from the embedding; transformers 5 loads it, but 4 would tie them again"
-        return checkpoint.noting(text, [roles.head], warning=True)
+        return checkpoint.with_note(text, [roles.head], warning=True)
     files = checkpoint.files.with_setting(TIE_SETTING, False, everywhere=True)
     untied = replace(checkpoint, tensors=_with_both_biases(checkpoint.tensors, roles.head), files=files)
-    return untied.noting(f"stored apart, with {TIE_SETTING} false, since it differs from the embedding", [roles.head])
+    return untied.with_note(
+        f"stored apart, with {TIE_SETTING} false, since it differs from the embedding", [roles.head]
+    )
 
 
 def _with_both_biases(tensors: Mapping[str, Tensor], head: str) -> Mapping[str, Tensor]:
@@ -100,4 +102,4 @@ def _with_both_biases(tensors: Mapping[str, Tensor], head: str) -> Mapping[str, 
 
 def _without(checkpoint: Checkpoint, head: str) -> Checkpoint:
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if name != head}
-    return replace(checkpoint, tensors=tensors).noting("tied to the embedding, so stored once", [head])
+    return replace(checkpoint, tensors=tensors).with_note("tied to the embedding, so stored once", [head])

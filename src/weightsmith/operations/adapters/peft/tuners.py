@@ -7,46 +7,46 @@ from typing import NamedTuple
 import numpy as np
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.operations.adapters.peft.config import WITH_PEFT, Config
-from weightsmith.operations.adapters.peft.layers import Layer, MisfitError, matrix, product
-from weightsmith.tensors.products import kronecker, low_rank, swapped, times
+from weightsmith.operations.adapters.peft.config import WITH_PEFT, PeftConfig
+from weightsmith.operations.adapters.peft.layers import MisfitError, PeftLayer, as_matrix, multiply
+from weightsmith.tensors.products import kronecker, multiply_elements, multiply_factors, swap_last_axes
 from weightsmith.tensors.stored import constant
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import narrow, permute, reshape
 
 
-def lora(layer: Layer) -> None:
+def lora(layer: PeftLayer) -> None:
     (outputs, inputs, *kernel), kind = layer.shape, "lora_embedding" if "lora_embedding_A" in layer.parts else "lora"
     ones = [1] * len(kernel)
     down = layer.take(f"{kind}_A", (None, inputs, *kernel))
     up = layer.take(f"{kind}_B", (outputs, down.shape[0], *ones))
-    scale = lora_scale(layer.config, layer.name, down.shape[0])
-    layer.add(scale, product(up, down))
+    scale = compute_lora_scale(layer.config, layer.name, down.shape[0])
+    layer.add(scale, multiply(up, down))
     if layer.config.flag("use_dora"):
         magnitudes = layer.take("lora_magnitude_vector", (outputs,), (1, outputs, *ones))
-        layer.weight = layer.weight.with_norms(layer.along(0, magnitudes))
+        layer.weight = layer.weight.with_norms(layer.spread(0, magnitudes))
     elif layer.config.flag("lora_bias"):
         if not layer.bias:
             raise MisfitError("lora_bias needs a bias in the base, and it has none; keep this adapter unmerged")
-        layer.bias = layer.bias.adding(scale, layer.take("lora_B.bias", layer.bias.start.shape))
+        layer.bias = layer.bias.add(scale, layer.take("lora_B.bias", layer.bias.start.shape))
 
 
-def lora_scale(config: Config, name: str, rank: int) -> float:
+def compute_lora_scale(config: PeftConfig, name: str, rank: int) -> float:
     if (stated := config.rank(name)) != rank:
         raise MisfitError(f"the factors have rank {rank}, and the config says {stated:g}")
     alpha = config.number("lora_alpha", 8, "alpha_pattern", name)
     return alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
 
 
-def adalora(layer: Layer) -> None:
+def adalora(layer: PeftLayer) -> None:
     """Pruning lowers a layer's rank, but its scale stays that of the starting rank."""
     down = layer.take("lora_A", (None, layer.shape[1]))
     values, up = layer.take("lora_E", (down.shape[0], 1)), layer.take("lora_B", (layer.shape[0], down.shape[0]))
     rank, alpha = layer.config.number("init_r", 12), layer.config.number("lora_alpha", 8)
-    layer.add((alpha if alpha > 0 else rank) / (rank + 1e-5), product(up, times(down, values)))
+    layer.add((alpha if alpha > 0 else rank) / (rank + 1e-5), multiply(up, multiply_elements(down, values)))
 
 
-def vera(layer: Layer) -> None:
+def vera(layer: PeftLayer) -> None:
     outputs, inputs, *_ = layer.shape
     if not layer.shared.keys() >= {"vera_A", "vera_B"}:
         raise MisfitError('the projections vera_A and vera_B are missing, though "save_projection" is true')
@@ -54,11 +54,14 @@ def vera(layer: Layer) -> None:
     down = layer.take("vera_A", (None, None))
     rank = down.shape[0]
     up = narrow(layer.take("vera_B", (None, rank)), 0, 0, outputs)
-    up = times(up, matrix(layer.take("vera_lambda_b", up.shape[:1])))
-    layer.add(1.0, product(up, times(narrow(down, 1, 0, inputs), matrix(layer.take("vera_lambda_d", (rank,))))))
+    up = multiply_elements(up, as_matrix(layer.take("vera_lambda_b", up.shape[:1])))
+    layer.add(
+        1.0,
+        multiply(up, multiply_elements(narrow(down, 1, 0, inputs), as_matrix(layer.take("vera_lambda_d", (rank,))))),
+    )
 
 
-def vera_projections(config: Config, outputs: int, inputs: int) -> dict[str, Tensor]:
+def generate_vera_projections(config: PeftConfig, outputs: int, inputs: int) -> dict[str, Tensor]:
     """What torch's CPU generator gives: a Mersenne Twister, of whose words a float32 takes the low 24 bits."""
     rank, key = int(config.number("r", 256)), int(config.number("projection_prng_key", 0))
     generator = np.random.RandomState(key % 2**32)
@@ -71,7 +74,7 @@ def vera_projections(config: Config, outputs: int, inputs: int) -> dict[str, Ten
     return {"vera_A": uniform(rank, inputs), "vera_B": uniform(outputs, rank)}
 
 
-def ia3(layer: Layer) -> None:
+def ia3(layer: PeftLayer) -> None:
     outputs, inputs, *kernel = layer.shape
     listed = layer.config.get("feedforward_modules", (str, list), [])
     if isinstance(listed, str):
@@ -80,73 +83,73 @@ def ia3(layer: Layer) -> None:
         scales_inputs = layer.name.endswith(tuple(layer.config.names("feedforward_modules")))
     size = inputs if scales_inputs else outputs
     factors = layer.take("ia3_l", (1, size, *[1] * len(kernel)) if kernel or scales_inputs else (size, 1))
-    layer.weight = layer.weight.scaled(layer.along(int(scales_inputs), factors))
+    layer.weight = layer.weight.scale(layer.spread(int(scales_inputs), factors))
     if layer.bias and not scales_inputs:
-        layer.bias = layer.bias.scaled(reshape(factors, (size,)))
+        layer.bias = layer.bias.scale(reshape(factors, (size,)))
 
 
-def loha(layer: Layer) -> None:
-    first, second = (_rebuilt(layer, f"hada_w{n}", f"hada_t{n}") for n in (1, 2))
+def loha(layer: PeftLayer) -> None:
+    first, second = (_rebuild(layer, f"hada_w{n}", f"hada_t{n}") for n in (1, 2))
     if first.shape != second.shape:
         raise MisfitError(f"the two products are {list(first.shape)} and {list(second.shape)}")
-    layer.add(_lycoris_scale(layer), times(first, second))
+    layer.add(_compute_lycoris_scale(layer), multiply_elements(first, second))
 
 
-def lokr(layer: Layer) -> None:
-    outer, whole = _rebuilt(layer, "lokr_w1", "lokr_t1"), layer.parts.get("lokr_w2")
-    inner = _rebuilt(layer, "lokr_w2", "lokr_t2")
+def lokr(layer: PeftLayer) -> None:
+    outer, whole = _rebuild(layer, "lokr_w1", "lokr_t1"), layer.parts.get("lokr_w2")
+    inner = _rebuild(layer, "lokr_w2", "lokr_t2")
     if whole and len(whole.shape) == 3:  # for a Conv1d, PEFT lets torch.kron line up the last axes
         update = kronecker(reshape(outer, (1, *outer.shape)), whole)
         update = reshape(update, (outer.shape[0] * inner.shape[0], outer.shape[1] * inner.shape[1]))
     else:
         update = kronecker(outer, inner)
-    layer.add(_lycoris_scale(layer), update)
+    layer.add(_compute_lycoris_scale(layer), update)
 
 
-def _rebuilt(layer: Layer, name: str, core_name: str) -> Tensor:
+def _rebuild(layer: PeftLayer, name: str, core_name: str) -> Tensor:
     """A matrix that is stored whole, as two factors, or for a convolution as two factors and a Tucker core."""
     if name in layer.parts:
-        return matrix(layer.take(name, (None, None), (None, None, *layer.shape[2:])))
+        return as_matrix(layer.take(name, (None, None), (None, None, *layer.shape[2:])))
     left, right = layer.take(f"{name}_a", (None, None)), layer.take(f"{name}_b", (None, None))
     if core_name not in layer.parts:
-        return product(left, right)
+        return multiply(left, right)
     core = layer.take(core_name, (left.shape[0], right.shape[0], None, None))
     rank, _, *kernel = core.shape
-    by_input = low_rank(reshape(permute(core, (0, 2, 3, 1)), (rank * math.prod(kernel), right.shape[0])), right)
-    return product(swapped(left), swapped(reshape(by_input, (rank, math.prod(kernel), right.shape[1]))))
+    by_input = multiply_factors(reshape(permute(core, (0, 2, 3, 1)), (rank * math.prod(kernel), right.shape[0])), right)
+    return multiply(swap_last_axes(left), swap_last_axes(reshape(by_input, (rank, math.prod(kernel), right.shape[1]))))
 
 
-def _lycoris_scale(layer: Layer) -> float:
+def _compute_lycoris_scale(layer: PeftLayer) -> float:
     return layer.config.number("alpha", 8, "alpha_pattern", layer.name) / layer.config.rank(layer.name)
 
 
-class Method(NamedTuple):
-    edit: Callable[[Layer], None]
+class Tuner(NamedTuple):
+    edit: Callable[[PeftLayer], None]
     parts: str  # as its keys name them
     options: str  # that it honours, or that cannot change the result
 
 
-METHODS = {
-    "LORA": Method(
+TUNERS = {
+    "LORA": Tuner(
         lora,
         "lora_A lora_B lora_embedding_A lora_embedding_B lora_magnitude_vector",
         "r lora_alpha use_rslora use_dora rank_pattern alpha_pattern lora_bias init_lora_weights target_parameters "
         "trainable_token_indices ensure_weight_tying",
     ),
-    "ADALORA": Method(
+    "ADALORA": Tuner(
         adalora,
         "lora_A lora_B lora_E",
         "r lora_alpha init_r target_r rank_pattern init_lora_weights tinit tfinal deltaT beta1 beta2 orth_reg_weight "
         "total_step",
     ),
-    "VERA": Method(vera, "vera_lambda_b vera_lambda_d", "r projection_prng_key save_projection d_initial"),
-    "IA3": Method(ia3, "ia3_l", "feedforward_modules init_ia3_weights"),
-    "LOHA": Method(
+    "VERA": Tuner(vera, "vera_lambda_b vera_lambda_d", "r projection_prng_key save_projection d_initial"),
+    "IA3": Tuner(ia3, "ia3_l", "feedforward_modules init_ia3_weights"),
+    "LOHA": Tuner(
         loha,
         "hada_w1_a hada_w1_b hada_w2_a hada_w2_b hada_t1 hada_t2",
         "r alpha rank_pattern alpha_pattern use_effective_conv2d",
     ),
-    "LOKR": Method(
+    "LOKR": Tuner(
         lokr,
         "lokr_w1 lokr_w1_a lokr_w1_b lokr_w2 lokr_w2_a lokr_w2_b lokr_t2",
         "r alpha rank_pattern alpha_pattern use_effective_conv2d decompose_both decompose_factor",
@@ -157,12 +160,12 @@ _NOT_WEIGHTS = (
 )
 
 
-def method_of(config: Config) -> Method:
+def choose_tuner(config: PeftConfig) -> Tuner:
     name = config.get("peft_type", str, "")
-    if name not in METHODS:
+    if name not in TUNERS:
         advice = "No weights equal it, so keep it unmerged." if name in _NOT_WEIGHTS.split() else WITH_PEFT
         raise WeightsmithError(
-            f'{config.label} has "peft_type": "{name}", and weightsmith merges {", ".join(METHODS)}. {advice}'
+            f'{config.label} has "peft_type": "{name}", and weightsmith merges {", ".join(TUNERS)}. {advice}'
         )
-    config.check(METHODS[name].options.split())
-    return METHODS[name]
+    config.check(TUNERS[name].options.split())
+    return TUNERS[name]

@@ -12,7 +12,7 @@ View = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Slot:
+class ParameterView:
     """Each group is one tensor, or with `stacked` one per expert. The groups are joined along `axis`."""
 
     groups: tuple[tuple[str, ...], ...]
@@ -31,7 +31,7 @@ class Slot:
         across = {shape[: self.axis] + shape[self.axis + 1 :] for own in shapes for shape in own}
         return all(len(own) == 1 for own in shapes) and len(across) == 1
 
-    def gathered(self, tensors: Mapping[str, Tensor]) -> Tensor:
+    def gather(self, tensors: Mapping[str, Tensor]) -> Tensor:
         parts = [
             concatenate([reshape(tensors[name], (1,) * self.stacked + tensors[name].shape) for name in group])
             if self.stacked
@@ -42,7 +42,7 @@ class Slot:
             return narrow(parts[0], self.axis, *self._bounds(parts[0]))
         return self._exchange(concatenate(parts, self.axis) if len(parts) > 1 else parts[0])
 
-    def scattered(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, View]]:
+    def scatter(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, View]]:
         """For each stored tensor, its share of anything shaped like the parameter. The rest of it is zero."""
         start = 0
         for group in self.groups:
@@ -79,5 +79,5 @@ class Slot:
         return concatenate([before, tensor, after], self.axis)
 
 
-def stored_as(name: str) -> Slot:
-    return Slot(((name,),))
+def stored_as(name: str) -> ParameterView:
+    return ParameterView(((name,),))

@@ -15,16 +15,16 @@ FORMULA = rf"^ *{_FACTOR}(?: *[+*/] *{_FACTOR})* *$"
 _LARGEST = 2**40
 
 
-def sections(formula: str) -> list[str]:
+def split_terms(formula: str) -> list[str]:
     return [term.strip() for term in formula.split("+")]
 
 
-def unit_of(section: str) -> str:
+def find_unit(section: str) -> str:
     """The first factor counts the things, such as heads, that a split must leave whole."""
     return re.split("[*/]", section)[0].strip()
 
 
-def names_in(formula: str) -> list[str]:
+def list_names(formula: str) -> list[str]:
     return re.findall(_NAME, formula)
 
 
@@ -35,16 +35,16 @@ class Sizes:
         self.files, self.label = files, label
         self._defined: dict[str, Fraction] = {}
         for name, choices in definitions.items() if CONFIG in files else ():
-            usable = (choice for choice in choices if None not in map(self._look_up, names_in(choice)))
+            usable = (choice for choice in choices if None not in map(self._look_up, list_names(choice)))
             if choice := next(usable, None):
                 self._defined[name] = Fraction(self(choice))
 
     def __call__(self, formula: str, **given: int) -> int:
         value = Fraction()
-        for section in sections(formula):
+        for section in split_terms(formula):
             product = Fraction(1)
             for operator, factor in re.findall(rf"([*/]?) *({_FACTOR})", section):
-                number = Fraction(given[factor]) if factor in given else self._value(factor)
+                number = Fraction(given[factor]) if factor in given else self._evaluate(factor)
                 if operator == "/" and not number:
                     raise WeightsmithError(f"The layout divides by {factor}, which is 0 for {self.label}.")
                 product = product / number if operator == "/" else product * number
@@ -53,7 +53,7 @@ class Sizes:
             raise WeightsmithError(f"The layout's size {formula} is impossibly large for {self.label}.")
         return int(value)
 
-    def _value(self, factor: str) -> Fraction:
+    def _evaluate(self, factor: str) -> Fraction:
         value = Fraction(factor) if factor.isdigit() else self._look_up(factor)
         if value is not None:
             return value

@@ -4,14 +4,14 @@ import os
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, counted
+from weightsmith.errors import WeightsmithError, pluralise
 from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
-from weightsmith.naming.layouts.slots import placed
-from weightsmith.naming.layouts.table import Layout, layout_for, read_layout, remembering
+from weightsmith.naming.pipeline_layouts.entries import place_tensors
+from weightsmith.naming.pipeline_layouts.schema import Layout, choose_layout, read_layout, with_layout
 from weightsmith.naming.roles import find_roles
-from weightsmith.operations.vocabulary.resizing import grown
+from weightsmith.operations.vocabulary.resizing import grow_vocabulary
 from weightsmith.sidefiles import CONFIG
-from weightsmith.tokenizer.editing import special_token, with_special_token
+from weightsmith.tokenizer.editing import read_special_token, with_special_token
 from weightsmith.tokenizer.vocabulary import read_vocabulary
 
 MOST_TP = 100  # DeepSpeed sorts a layer's files as text, so it would mix up ranks with three digits
@@ -25,35 +25,35 @@ def to_deepspeed(model: Checkpoint, pp: int, tp: int, chosen: str | os.PathLike[
             raise WeightsmithError(f"--{flag} must be a whole number from 1 to {most}, not {degree}.")
     if CONFIG not in model.files:
         raise WeightsmithError(f"{model.label} has no {CONFIG}, which a layout needs. Give --config MODEL.")
-    layout = layout_for(model) if chosen is None else read_layout(chosen)
+    layout = choose_layout(model) if chosen is None else read_layout(chosen)
     stale = [name for name, tensor in model.tensors.items() if is_stale_buffer(name, tensor)]
     model = replace(model, tensors={name: tensor for name, tensor in model.tensors.items() if name not in stale})
-    model = _with_pad_token(_with_every_token(model.noting(f"dropped, as {STALE_BUFFERS}", stale)))
-    layers = len(placed(model, layout, tp)) // tp
-    model = model.noting(f"{counted(layers, 'layer')} in the layout {layout.name}, for pp={pp} and tp={tp}")
-    return replace(remembering(_noting_head(model, layout), layout, pp=pp, tp=tp), format="deepspeed")
+    model = _with_pad_token(_with_every_token(model.with_note(f"dropped, as {STALE_BUFFERS}", stale)))
+    layers = len(place_tensors(model, layout, tp)) // tp
+    model = model.with_note(f"{pluralise(layers, 'layer')} in the layout {layout.name}, for pp={pp} and tp={tp}")
+    return replace(with_layout(_note_head(model, layout), layout, pp=pp, tp=tp), format="deepspeed")
 
 
 def _with_every_token(model: Checkpoint) -> Checkpoint:
     vocabulary = read_vocabulary(model.files)
-    return grown(model) if vocabulary and 0 < find_roles(model.tensors).rows < vocabulary.size else model
+    return grow_vocabulary(model) if vocabulary and 0 < find_roles(model.tensors).rows < vocabulary.size else model
 
 
 def _with_pad_token(model: Checkpoint) -> Checkpoint:
     """Only the tokenizer is told: with a pad_token_id in the config, the token's embedding would not be trained."""
-    if special_token(model.files, "pad_token") or not (eos := special_token(model.files, "eos_token")):
+    if read_special_token(model.files, "pad_token") or not (eos := read_special_token(model.files, "eos_token")):
         return model
     model = replace(model, files=with_special_token(model.files, "pad_token", eos))
-    return model.noting("the tokenizer had no pad token, so it now pads with its EOS token", [eos])
+    return model.with_note("the tokenizer had no pad token, so it now pads with its EOS token", [eos])
 
 
-def _noting_head(model: Checkpoint, layout: Layout) -> Checkpoint:
+def _note_head(model: Checkpoint, layout: Layout) -> Checkpoint:
     for layer in layout.layers:
         for key, entry in layer.tensors.items():
             name = layer.prefix + (entry.name or [key])[0]
             if entry.tied_to and name not in model.tensors and entry.when_tied != "omitted":
-                model = model.noting(f"tied, so written as a copy of {entry.tied_to}", [name])
+                model = model.with_note(f"tied, so written as a copy of {entry.tied_to}", [name])
             elif entry.tied_to and name in model.tensors and entry.when_tied == "shared":
                 text = "not tied, so the trainer must build it with LayerSpec; TiedLayerSpec would quietly lose it"
-                model = model.noting(text, [name], warning=True)
+                model = model.with_note(text, [name], warning=True)
     return model

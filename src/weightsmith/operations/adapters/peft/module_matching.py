@@ -4,14 +4,14 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from weightsmith.errors import WeightsmithError, listing
-from weightsmith.naming.slots import Slot
-from weightsmith.naming.spellings import Spelling
+from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.naming.key_mapping import KeyMapping
+from weightsmith.naming.parameter_views import ParameterView
 
 _LAYERS = re.compile(r"(?<![^.])[^.]+\.\d+(?![^.])")  # such as layers.7
 
 
-class Need(NamedTuple):
+class AdapterModule(NamedTuple):
     """A module, and the parameters that the adapter may mean in it. It is met when one of them exists."""
 
     module: str
@@ -19,9 +19,9 @@ class Need(NamedTuple):
     optional: bool = False
 
 
-class Homes(NamedTuple):
-    slots: dict[str, Slot]  # by the adapter's names
-    unmet: list[Need]
+class ModuleMatch(NamedTuple):
+    slots: dict[str, ParameterView]  # by the adapter's names
+    unmet: list[AdapterModule]
     rewrite: tuple[str, str] = ("", "")
 
 
@@ -29,11 +29,13 @@ def is_in_a_layer(name: str) -> bool:
     return bool(_LAYERS.search(name))
 
 
-def find_homes(needs: Sequence[Need], spellings: Sequence[Spelling], renames: Mapping[str, str], label: str) -> Homes:
+def match_modules(
+    needs: Sequence[AdapterModule], spellings: Sequence[KeyMapping], renames: Mapping[str, str], label: str
+) -> ModuleMatch:
     """One spelling has to explain the whole adapter. If none does, the result is the nearest miss."""
 
-    def attempt(spelling: Spelling, rewrite: tuple[str, str]) -> Homes:
-        homes = Homes({}, [], rewrite)
+    def attempt(spelling: KeyMapping, rewrite: tuple[str, str]) -> ModuleMatch:
+        homes = ModuleMatch({}, [], rewrite)
         for need in needs:
             found = _look_up(need, spelling, spellings[-1], renames, rewrite)
             homes.slots.update(found)
@@ -44,25 +46,25 @@ def find_homes(needs: Sequence[Need], spellings: Sequence[Spelling], renames: Ma
     attempts = [attempt(spelling, ("", "")) for spelling in spellings]
     if all(homes.unmet for homes in attempts):
         for spelling, homes in list(zip(spellings, attempts, strict=True)):
-            rewritten = (attempt(spelling, rewrite) for rewrite in _rewrites(homes.unmet, spelling, renames))
+            rewritten = (attempt(spelling, rewrite) for rewrite in _propose_prefixes(homes.unmet, spelling, renames))
             attempts += [one for one in rewritten if len(set(one.slots.values())) == len(one.slots)]
     complete = [homes for homes in attempts if not homes.unmet]
     if not complete:
         return min(attempts, key=lambda homes: len(homes.unmet))
-    slots: dict[str, Slot] = {}
+    slots: dict[str, ParameterView] = {}
     for name, slot in (item for homes in complete for item in homes.slots.items()):
         if (first := slots.setdefault(name, slot)) != slot and not first.unsupported:
             raise WeightsmithError(
-                f"{label} is ambiguous: its {name} could be {listing(first.names, 1)} or {listing(slot.names, 1)} in "
+                f"{label} is ambiguous: its {name} could be {abridge(first.names, 1)} or {abridge(slot.names, 1)} in "
                 "the base. Say which with --rename OLD=NEW, which replaces OLD in the adapter's names."
             )
-    return Homes(slots, [], complete[0].rewrite)
+    return ModuleMatch(slots, [], complete[0].rewrite)
 
 
 def _look_up(
-    need: Need, spelling: Spelling, on_disk: Spelling, renames: Mapping[str, str], rewrite: tuple[str, str]
-) -> dict[str, Slot]:
-    stem, is_renamed = _renamed(need, renames)
+    need: AdapterModule, spelling: KeyMapping, on_disk: KeyMapping, renames: Mapping[str, str], rewrite: tuple[str, str]
+) -> dict[str, ParameterView]:
+    stem, is_renamed = _rename(need, renames)
     old, new = rewrite
     tries = [(on_disk, stem)] if is_renamed else []
     if stem.startswith(old):
@@ -70,27 +72,31 @@ def _look_up(
     if not stem.startswith(old) or not is_in_a_layer(stem):  # such as a head, which stays at the top
         tries.append((spelling, stem))
     for names, start in tries:
-        if found := {joined(need.module, leaf): names[start + leaf] for leaf in need.leaves if start + leaf in names}:
+        if found := {
+            join_name(need.module, leaf): names[start + leaf] for leaf in need.leaves if start + leaf in names
+        }:
             return found
     return {}
 
 
-def _renamed(need: Need, renames: Mapping[str, str]) -> tuple[str, bool]:
-    stem, is_renamed = joined(need.module, ""), False
+def _rename(need: AdapterModule, renames: Mapping[str, str]) -> tuple[str, bool]:
+    stem, is_renamed = join_name(need.module, ""), False
     for old, new in renames.items():
         is_renamed |= old in stem
         stem = stem.replace(old, new, 1)
     return stem, is_renamed
 
 
-def joined(module: str, leaf: str) -> str:
+def join_name(module: str, leaf: str) -> str:
     return f"{module}.{leaf}" if module else leaf
 
 
-def _rewrites(unmet: Collection[Need], spelling: Spelling, renames: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def _propose_prefixes(
+    unmet: Collection[AdapterModule], spelling: KeyMapping, renames: Mapping[str, str]
+) -> Iterator[tuple[str, str]]:
     """The prefixes that would give one homeless module a home, by only adding, removing or reordering wrappers."""
     need = max(unmet, key=lambda need: is_in_a_layer(need.module))
-    stem, _ = _renamed(need, renames)
+    stem, _ = _rename(need, renames)
     cut = layers.start() if (layers := _LAYERS.search(stem)) else stem.rfind(".", 0, -1) + 1
     tails = [f".{stem[cut:]}{leaf}" for leaf in need.leaves]
     heads = {

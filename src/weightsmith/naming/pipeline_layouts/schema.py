@@ -11,11 +11,11 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError, listing
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.limits import Limit
-from weightsmith.naming.layouts.sizes import FORMULA, names_in, sections
+from weightsmith.naming.pipeline_layouts.sizes import FORMULA, list_names, split_terms
 from weightsmith.sidefiles import CONFIG
-from weightsmith.storage.local import local_file
+from weightsmith.storage.local import open_local_file
 
 VERSION = 1
 PIPELINE = "pipeline"  # the key in `Checkpoint.metadata`
@@ -32,7 +32,7 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
-class Entry(_Strict):
+class TensorSpec(_Strict):
     """One key of a layer's file."""
 
     name: Names = []
@@ -46,10 +46,10 @@ class Entry(_Strict):
     when_tied: Literal["shared", "copied", "omitted"] = "shared"
 
     @model_validator(mode="after")
-    def _is_reversible(self) -> "Entry":
+    def _is_reversible(self) -> "TensorSpec":
         if self.split is not None and (self.split >= len(self.shape) or self.summed_if):
             raise ValueError("split must be an axis of the shape, and does not go with summed_if")
-        count = 0 if self.split is None else len(sections(self.shape[self.split]))
+        count = 0 if self.split is None else len(split_terms(self.shape[self.split]))
         if len(self.name) > 1 and (len(self.name) != count or self.tied_to):
             raise ValueError("several names need a split axis with one term for each, and cannot be tied")
         if self.pad and count != 1:
@@ -57,14 +57,14 @@ class Entry(_Strict):
         return self
 
 
-class Layer(_Strict):
+class LayerSpec(_Strict):
     index: Formula
     prefix: str = ""
-    tensors: Annotated[dict[str, Entry], Field(max_length=256)]
+    tensors: Annotated[dict[str, TensorSpec], Field(max_length=256)]
 
     @property
     def is_block(self) -> bool:
-        return "i" in names_in(self.index)
+        return "i" in list_names(self.index)
 
 
 class Layout(_Strict):
@@ -73,46 +73,46 @@ class Layout(_Strict):
     model_types: Names = []
     blocks: Formula
     sizes: dict[str, Formulas] = {}
-    layers: Annotated[list[Layer], Field(min_length=1, max_length=32)]
+    layers: Annotated[list[LayerSpec], Field(min_length=1, max_length=32)]
 
 
 def read_layout(name_or_path: str | os.PathLike[str]) -> Layout:
     text = os.fspath(name_or_path)
-    return _built_in(text) if text in BUILT_IN else _read(os.path.expanduser(text))
+    return _read_built_in(text) if text in BUILT_IN else _read(os.path.expanduser(text))
 
 
 @cache
-def _built_in(name: str) -> Layout:
+def _read_built_in(name: str) -> Layout:
     return _read(str(BUILT_IN[name]))
 
 
 def _read(path: str) -> Layout:
     if not os.path.isfile(path):
         raise WeightsmithError(f"The layout {path} is neither a file nor one of {', '.join(BUILT_IN)}.")
-    source = local_file(path)
+    source = open_local_file(path)
     LAYOUT_FILE.check(source.size, path)
     try:
-        return _checked(yaml.safe_load(source.contents()), path)
+        return _validate(yaml.safe_load(source.contents()), path)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise WeightsmithError(f"{path} is not valid YAML: {error}") from None
 
 
-def remembering(model: Checkpoint, layout: Layout, **degrees: int) -> Checkpoint:
+def with_layout(model: Checkpoint, layout: Layout, **degrees: int) -> Checkpoint:
     """Keep a built-in layout's name in the record, or the whole of another, so that reading needs no other file."""
     is_built_in = layout.name in BUILT_IN and layout == read_layout(layout.name)
     table = layout.name if is_built_in else layout.model_dump(exclude_defaults=True)
     return replace(model, metadata={PIPELINE: {"layout": table, **degrees}})
 
 
-def _remembered(model: Checkpoint) -> Layout | None:
+def _recall_layout(model: Checkpoint) -> Layout | None:
     if not isinstance(settings := model.metadata.get(PIPELINE), dict):
         return None
     table = settings.get("layout")
     is_built_in = isinstance(table, str) and table in BUILT_IN
-    return read_layout(str(table)) if is_built_in else _checked(table, f"The layout in the record of {model.label}")
+    return read_layout(str(table)) if is_built_in else _validate(table, f"The layout in the record of {model.label}")
 
 
-def _checked(contents: Any, where: str) -> Layout:
+def _validate(contents: Any, where: str) -> Layout:
     version = contents.get("version") if isinstance(contents, dict) else None
     if isinstance(version, int) and version > VERSION:
         raise WeightsmithError(f"{where} is a layout of version {version}. Upgrade weightsmith to read it.")
@@ -124,19 +124,19 @@ def _checked(contents: Any, where: str) -> Layout:
             + ("not a formula such as `a * b + 1`" if "pattern" in problem["type"] else problem["msg"])
             for problem in error.errors()
         )
-        raise WeightsmithError(f"{where} is not a valid layout. At {listing(problems)}.") from None
+        raise WeightsmithError(f"{where} is not a valid layout. At {abridge(problems)}.") from None
 
 
-def built_in_layouts() -> Iterator[Layout]:
+def read_built_in_layouts() -> Iterator[Layout]:
     return map(read_layout, BUILT_IN)
 
 
-def layout_for(model: Checkpoint) -> Layout:
+def choose_layout(model: Checkpoint) -> Layout:
     """The one that the model was last stored in, or else the built-in one for its type."""
-    if layout := _remembered(model):
+    if layout := _recall_layout(model):
         return layout
     model_type = model.files.config.get("model_type")
-    if layout := next((layout for layout in built_in_layouts() if model_type in layout.model_types), None):
+    if layout := next((layout for layout in read_built_in_layouts() if model_type in layout.model_types), None):
         return layout
     raise WeightsmithError(
         f"No built-in layout is meant for the model type {model_type} in the {CONFIG} of {model.label}. "

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from weightsmith.cli.summary import say_warnings, show_summary
-from weightsmith.cli.terminal import progress_bar, say, show_json
+from weightsmith.cli.terminal import say, show_json, show_progress
 from weightsmith.notices import LOGGER
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ Output = Annotated[
 
 
 @dataclass
-class Writer:
+class Saver:
     dtype: Annotated[
         str | None,
         Option(metavar="NAME", help="bfloat16, float16, float32 or float64. By default each tensor keeps its own."),
@@ -43,7 +43,7 @@ class Writer:
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")] = False
 
     def save(self, model: "Model", output: str) -> None:
-        with progress_bar("Writing", self.quiet or self.dry_run) as progress:
+        with show_progress("Writing", self.quiet or self.dry_run) as progress:
             report = model.save(
                 output,
                 dtype=self.dtype,
@@ -70,7 +70,7 @@ class _NoticePrinter(logging.Handler):
 
 
 @contextmanager
-def _saying_notices() -> Iterator[None]:
+def _print_notices() -> Iterator[None]:
     LOGGER.addHandler(printer := _NoticePrinter())
     try:
         yield
@@ -78,20 +78,20 @@ def _saying_notices() -> Iterator[None]:
         LOGGER.removeHandler(printer)
 
 
-def writing(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's first parameter, a `Writer`, with the options that make one."""
+def add_save_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace a command's first parameter, a `Saver`, with the options that make one."""
     _, *own = inspect.signature(command).parameters.values()
-    shared = inspect.signature(Writer).parameters
+    shared = inspect.signature(Saver).parameters
 
     @functools.wraps(command)
     def with_options(**arguments: Any) -> None:
         from weightsmith.storage.locate import streaming
 
-        writer = Writer(**{name: arguments.pop(name) for name in shared})
-        if writer.quiet:
+        saver = Saver(**{name: arguments.pop(name) for name in shared})
+        if saver.quiet:
             os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-        with _saying_notices(), streaming(writer.stream or writer.dry_run or writer.ray is not None):
-            command(writer, **arguments)
+        with _print_notices(), streaming(saver.stream or saver.dry_run or saver.ray is not None):
+            command(saver, **arguments)
 
     parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
     with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from itertools import permutations
 
 from weightsmith.operations.adapters.edits import Edit
-from weightsmith.operations.adapters.peft.config import Config
+from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.operations.adapters.peft.layers import MisfitError
-from weightsmith.operations.adapters.peft.methods import lora_scale
-from weightsmith.tensors.products import low_rank, swapped
+from weightsmith.operations.adapters.peft.tuners import compute_lora_scale
+from weightsmith.tensors.products import multiply_factors, swap_last_axes
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import permute, reshape
 
@@ -15,15 +15,15 @@ Parts = Mapping[str, Tensor]
 MOST_PER_MODULE = 6
 
 
-def targeted_parameters(config: Config, module: str) -> list[str]:
+def list_target_parameters(config: PeftConfig, module: str) -> list[str]:
     """The names under this module that the config would target, if the module has them."""
     targets = config.names("target_parameters")
     names = {f"{module}.{target.rpartition('.')[2]}" for target in targets}
     return sorted(name for name in names if any(f".{name}".endswith(f".{target}") for target in targets))
 
 
-def edited_parameters(
-    config: Config, wrappers: Sequence[Parts], edits: Mapping[str, Edit], transposes_experts: bool
+def edit_parameters(
+    config: PeftConfig, wrappers: Sequence[Parts], edits: Mapping[str, Edit], transposes_experts: bool
 ) -> dict[str, Edit]:
     """Pairs the factors with the parameters by shape, and refuses unless only one pairing fits."""
     if len(wrappers) != len(edits) or len(edits) > MOST_PER_MODULE:
@@ -38,7 +38,7 @@ def edited_parameters(
         fitting = []
         for transposed in orientations:
             for order in permutations(wrappers):
-                found = [_update(p, e.start, transposed) for p, e in zip(order, edits.values(), strict=True)]
+                found = [_build_update(p, e.start, transposed) for p, e in zip(order, edits.values(), strict=True)]
                 if all(found):
                     fitting.append([update for update in found if update])
         if len(fitting) > 1:
@@ -48,14 +48,14 @@ def edited_parameters(
             )
         if fitting:
             return {
-                name: edit.adding(lora_scale(config, name, rank), update)
+                name: edit.add(compute_lora_scale(config, name, rank), update)
                 for (name, edit), (rank, update) in zip(edits.items(), fitting[0], strict=True)
             }
     shapes = ", ".join(str(list(edit.start.shape)) for edit in edits.values())
     raise MisfitError(f"the factors do not fit parameters of shapes {shapes}")
 
 
-def _update(parts: Parts, parameter: Tensor, transposed: bool) -> tuple[int, Tensor] | None:
+def _build_update(parts: Parts, parameter: Tensor, transposed: bool) -> tuple[int, Tensor] | None:
     """A is [experts * rank, inputs] and B is [outputs, rank * experts]."""
     down, up = parts["lora_A"], parts["lora_B"]
     experts = parameter.shape[0] if len(parameter.shape) == 3 else 1
@@ -65,5 +65,9 @@ def _update(parts: Parts, parameter: Tensor, transposed: bool) -> tuple[int, Ten
     if len(parameter.shape) == 3:
         down = reshape(down, (experts, rank, down.shape[1]))
         up = permute(reshape(up, (up.shape[0], rank, experts)), (2, 0, 1))
-    update = swapped(low_rank(up, down)) if transposed and len(parameter.shape) == 3 else low_rank(up, down)
+    update = (
+        swap_last_axes(multiply_factors(up, down))
+        if transposed and len(parameter.shape) == 3
+        else multiply_factors(up, down)
+    )
     return (rank, update) if update.shape == parameter.shape else None

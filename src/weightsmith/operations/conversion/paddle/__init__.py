@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.naming.paddle import FORMAT
-from weightsmith.operations.layouts.paddle import settings, tokenizer, weights
+from weightsmith.operations.conversion.paddle import settings, tokenizer, weights
 
 
 def from_paddle(model: Checkpoint) -> Checkpoint:

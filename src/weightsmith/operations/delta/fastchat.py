@@ -9,25 +9,25 @@ from dataclasses import replace
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.naming.roles import find_roles
-from weightsmith.naming.ties import may_tie
+from weightsmith.naming.tying import may_tie
 from weightsmith.operations.delta.plausibility import cancels
-from weightsmith.tensors.statistics import same_values
-from weightsmith.tensors.sums import Change, updated
+from weightsmith.tensors.statistics import are_equal
+from weightsmith.tensors.sums import Change, add_changes
 from weightsmith.tensors.tensor import Tensor
 
 
-def subtracted_once(base: Checkpoint, delta: Checkpoint, subtracted_twice: bool | None) -> Checkpoint:
+def undo_double_subtraction(base: Checkpoint, delta: Checkpoint, subtracted_twice: bool | None) -> Checkpoint:
     """The delta as it should have been made."""
-    surplus = _surplus(base, delta)
+    surplus = _find_surplus(base, delta)
     if subtracted_twice:
         if not surplus:
             raise WeightsmithError(
                 f"{delta.label} has no tied embedding of the base's shape, so nothing was subtracted twice. "
                 "Leave out --subtracted-twice."
             )
-        mended = {name: updated(delta.tensors[name], [Change(1.0, tensor)]) for name, tensor in surplus.items()}
+        mended = {name: add_changes(delta.tensors[name], [Change(1.0, tensor)]) for name, tensor in surplus.items()}
         delta = replace(delta, tensors={**delta.tensors, **mended})
-        return delta.noting("the base was subtracted twice, so it is added twice", mended)
+        return delta.with_note("the base was subtracted twice, so it is added twice", mended)
     if subtracted_twice is None and any(cancels(delta.tensors[name], tensor) for name, tensor in surplus.items()):
         raise WeightsmithError(
             f"The tied embedding in {delta.label} cancels most of the one in {base.label}. If FastChat's make_delta "
@@ -37,16 +37,16 @@ def subtracted_once(base: Checkpoint, delta: Checkpoint, subtracted_twice: bool 
     return delta
 
 
-def _surplus(base: Checkpoint, delta: Checkpoint) -> dict[str, Tensor]:
+def _find_surplus(base: Checkpoint, delta: Checkpoint) -> dict[str, Tensor]:
     """What FastChat would have subtracted too much: the base's head from the embedding, and the other way round."""
-    own, theirs = _embedding_and_head(delta), _embedding_and_head(base)
+    own, theirs = _list_embedding_and_head(delta), _list_embedding_and_head(base)
     if not (own and theirs and may_tie(delta)):
         return {}
     changes, originals = [delta.tensors[name] for name in own], [base.tensors[name] for name in theirs]
-    is_tied = len({tensor.shape for tensor in changes + originals}) == 1 and same_values(changes[0], changes[-1])
+    is_tied = len({tensor.shape for tensor in changes + originals}) == 1 and are_equal(changes[0], changes[-1])
     return {own[-1]: originals[0], own[0]: originals[-1]} if is_tied else {}
 
 
-def _embedding_and_head(checkpoint: Checkpoint) -> list[str]:
+def _list_embedding_and_head(checkpoint: Checkpoint) -> list[str]:
     roles = find_roles(checkpoint.tensors)
     return [name for name in (roles.embedding, roles.head) if name]

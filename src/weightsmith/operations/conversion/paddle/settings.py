@@ -6,7 +6,7 @@ from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, refuse
-from weightsmith.naming.paddle import FUSIONS, head_counts
+from weightsmith.naming.paddle import FUSIONS, count_heads
 from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG
 
 Settings = dict[str, Any]
@@ -37,25 +37,25 @@ _ONLY_IN_TRANSFORMERS = ("transformers_version", "rope_parameters", "rope_scalin
 
 
 def from_paddle(model: Checkpoint) -> Checkpoint:
-    config = _common(model, _rope_from_paddle, _ONLY_IN_PADDLE)
+    config = _translate(model, _rope_from_paddle, _ONLY_IN_PADDLE)
     generation = model.files.json(GENERATION_CONFIG)
     changes = {"do_sample": True} if generation.get("decode_strategy") == "sampling" else {}
     if generation.get("max_length") and not generation.get("max_new_tokens"):  # PaddleNLP counts new tokens in both
         changes["max_new_tokens"] = generation["max_length"]
-    files = model.files.patched(GENERATION_CONFIG, changes, ("decode_strategy", "max_length", "paddlenlp_version"))
-    return _noting_window(replace(model, files=files.with_json(CONFIG, config)))
+    files = model.files.patch(GENERATION_CONFIG, changes, ("decode_strategy", "max_length", "paddlenlp_version"))
+    return _warn_of_window(replace(model, files=files.with_json(CONFIG, config)))
 
 
 def to_paddle(model: Checkpoint) -> Checkpoint:
-    config = _common(model, _rope_to_paddle, _ONLY_IN_TRANSFORMERS)
-    return _noting_window(replace(model, files=model.files.with_json(CONFIG, config)))
+    config = _translate(model, _rope_to_paddle, _ONLY_IN_TRANSFORMERS)
+    return _warn_of_window(replace(model, files=model.files.with_json(CONFIG, config)))
 
 
 class _Untranslatable(Exception):
     """The argument is the setting, as the config has it."""
 
 
-def _common(model: Checkpoint, rope: Callable[[Settings], Settings], dropped: tuple[str, ...]) -> Settings:
+def _translate(model: Checkpoint, rope: Callable[[Settings], Settings], dropped: tuple[str, ...]) -> Settings:
     config = model.files.json(CONFIG)
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in CLASSES:
@@ -68,7 +68,7 @@ def _common(model: Checkpoint, rope: Callable[[Settings], Settings], dropped: tu
         for key in _SIZES
         if type(config.get(key)) is not int or config[key] <= 0
     )
-    unmatched = [f"{key} = {config[key]}" for key in _unmatched(config)]
+    unmatched = [f"{key} = {config[key]}" for key in _find_untranslatable(config)]
     try:
         translated = rope(config)
     except _Untranslatable as setting:
@@ -79,11 +79,11 @@ def _common(model: Checkpoint, rope: Callable[[Settings], Settings], dropped: tu
         for setting in unmatched
     )
     stated = config.get("torch_dtype") or config.get("dtype") or "float32"  # corrected when the weights are saved
-    own = {"architectures": [CLASSES[kind]], "num_key_value_heads": head_counts(model)[1], "dtype": stated}
+    own = {"architectures": [CLASSES[kind]], "num_key_value_heads": count_heads(model)[1], "dtype": stated}
     return {key: value for key, value in config.items() if key not in dropped} | own | translated
 
 
-def _unmatched(config: Settings) -> Iterator[str]:
+def _find_untranslatable(config: Settings) -> Iterator[str]:
     neutral = _NEUTRAL | {"head_dim": config["hidden_size"] // config["num_attention_heads"]}
     if config["model_type"] == "llama":  # PaddleNLP's Llama has its activation built in
         neutral["hidden_act"] = "silu"
@@ -140,10 +140,10 @@ def _are_positive(*values: Any) -> bool:
     return all(type(value) in (int, float) and 0 < value < 1e30 for value in values)
 
 
-def _noting_window(model: Checkpoint) -> Checkpoint:
+def _warn_of_window(model: Checkpoint) -> Checkpoint:
     config = model.files.config
     window = config.get("sliding_window", 4096)
     if window and (config["model_type"] == "mistral" or config.get("use_sliding_window")):
         text = f"PaddleNLP ignores sliding_window and transformers obeys it, so they differ past {window} tokens"
-        return model.noting(text, warning=True)
+        return model.with_note(text, warning=True)
     return model

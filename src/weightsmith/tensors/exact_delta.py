@@ -11,8 +11,8 @@ import zstandard
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import FLOAT8, FLOATS, Array, DType
-from weightsmith.tensors.boxes import Box, Shape, bounded, extent, whole
-from weightsmith.tensors.chunks import Chunked, Grid, content_hash
+from weightsmith.tensors.boxes import Box, Shape, clip_box, extent, whole
+from weightsmith.tensors.chunks import Chunked, Grid, hash_content
 from weightsmith.tensors.tensor import Tensor
 
 # Residuals hold next to no repeats, so the search for them is cut down to what finds runs of zeros.
@@ -27,7 +27,7 @@ class Chunk(NamedTuple):
     target_hash: bytes
 
 
-class Reference(NamedTuple):
+class BaseTensor(NamedTuple):
     """The tensor of the base that a delta starts from."""
 
     name: str
@@ -43,7 +43,7 @@ class ExactDelta(Tensor):
     """Has the target's dtype and shape, and no values until `Restored` joins it to its base."""
 
     grid: Grid
-    reference: Reference | None
+    reference: BaseTensor | None
 
     @abstractmethod
     def chunk(self, index: int) -> Chunk: ...
@@ -65,9 +65,9 @@ class Difference(ExactDelta):
 
     def chunk(self, index: int) -> Chunk:
         box = self.grid.box(index)
-        target, (prediction, base_hash) = _words(self.target.read(box)), _predict(self.base, box, self.dtype)
+        target, (prediction, base_hash) = _as_words(self.target.read(box)), _predict(self.base, box, self.dtype)
         payload = b"" if np.array_equal(target, prediction) else b"".join(_encode(target, prediction))
-        return Chunk(payload, base_hash, content_hash(target))
+        return Chunk(payload, base_hash, hash_content(target))
 
     def sample(self) -> bytes:
         corner = tuple(slice(0, _SAMPLE if axis >= len(self.shape) - 2 else 1) for axis in range(len(self.shape)))
@@ -96,14 +96,14 @@ class Restored(Chunked):
         if chunk.payload:
             from weightsmith.kernels.residuals import from_planes
 
-            planes = np.frombuffer(decompressed(chunk.payload, words.nbytes, self.damaged), np.uint8)
+            planes = np.frombuffer(decompress(chunk.payload, words.nbytes, self.damaged), np.uint8)
             words = from_planes(planes.reshape(words.itemsize, -1), words)
-        if content_hash(words) != chunk.target_hash:
+        if hash_content(words) != chunk.target_hash:
             raise WeightsmithError(self.damaged)
         return words.view(self.dtype).reshape(extent(box))
 
 
-def decompressed(frame: bytes, size: int, complaint: str) -> bytes:
+def decompress(frame: bytes, size: int, complaint: str) -> bytes:
     """A frame that claims another size is refused before any memory is set aside for it."""
     try:
         if zstandard.frame_content_size(frame) == size:
@@ -132,8 +132,8 @@ def _encode(target: Array, prediction: Array) -> Iterator[bytes]:
 
 def _predict(base: Tensor | None, box: Box, dtype: DType) -> tuple[Array, bytes]:
     """The base's elements in the box as words, with zeros where it has none, and the hash of those it has."""
-    stored = base.read(bounded(box, base.shape)) if base else np.empty(0, dtype)
-    digest = content_hash(stored)
+    stored = base.read(clip_box(box, base.shape)) if base else np.empty(0, dtype)
+    digest = hash_content(stored)
     if stored.size and stored.dtype != dtype:
         from weightsmith.kernels.cpu import convert
 
@@ -141,12 +141,12 @@ def _predict(base: Tensor | None, box: Box, dtype: DType) -> tuple[Array, bytes]
         with np.errstate(invalid="ignore"):
             stored[~np.isfinite(stored)] = 0  # processors differ in the NaNs that they make
     if stored.shape == extent(box):
-        return _words(stored), digest
+        return _as_words(stored), digest
     padded = np.zeros(extent(box), dtype)
     if stored.size:
         padded[whole(stored.shape)] = stored
-    return _words(padded), digest
+    return _as_words(padded), digest
 
 
-def _words(values: Array) -> Array:
+def _as_words(values: Array) -> Array:
     return np.ascontiguousarray(values).reshape(-1).view(f"u{values.itemsize}")
