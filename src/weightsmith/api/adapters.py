@@ -33,9 +33,9 @@ def _open_named_base(adapters: Sequence[Checkpoint]) -> Checkpoint:
     names = sorted({name for adapter in adapters if (name := import_dialect(adapter).find_base_name(adapter))})
     if len(names) != 1:
         problem = f"The adapters name different bases: {abridge(names)}" if names else "The adapter names no base"
-        raise WeightsmithError(f"{problem}. Give the model with --base.")
+        raise WeightsmithError(f"{problem}. Give the model with `base`.")
     try:
         base = to_checkpoint(names[0])
     except WeightsmithError as error:
-        raise WeightsmithError(f"{error}\nThat is the base that the adapter names. Give another with --base.") from None
+        raise WeightsmithError(f"{error}\nThat is the base that the adapter names. Give another with `base`.") from None
     return base.with_note(f"the base is {base.name}, which the adapter names")

@@ -20,7 +20,7 @@ def convert(model: ModelLike, *, to: str = "hf", pp: int = 1, tp: int = 1, layou
     if to not in TARGETS:
         raise WeightsmithError(f"Cannot convert to {to}. The formats are {', '.join(TARGETS)}.")
     if to != "deepspeed" and (pp, tp, layout) != (1, 1, None):
-        raise WeightsmithError("--pp, --tp and --layout describe a DeepSpeed output, so they need --to deepspeed.")
+        raise WeightsmithError("`pp`, `tp` and `layout` describe a DeepSpeed output, so they need `to='deepspeed'`.")
     source = to_checkpoint(model)
     parameters: dict[str, object] = {"to": to}
     if to == "deepspeed":

@@ -20,7 +20,7 @@ def make_delta(
     if format not in ("exact", "additive"):
         raise WeightsmithError(f"Unknown delta format {format}. Use exact or additive.")
     if format == "exact" and dtype is not None:
-        raise WeightsmithError("An exact delta keeps the target's dtypes. Give --dtype when you apply it.")
+        raise WeightsmithError("An exact delta keeps the target's dtypes. Give `dtype` when you apply it.")
     read = to_stored_checkpoint if format == "exact" else to_checkpoint
     original, tuned = read(base).expect(Kind.WEIGHTS), read(target).expect(Kind.WEIGHTS)
     if format == "exact":
@@ -44,7 +44,9 @@ def apply_delta(base: ModelLike, delta: ModelLike, *, subtracted_twice: bool | N
     original.expect(Kind.WEIGHTS)
     change.expect(Kind.DELTA, Kind.EXACT_DELTA, Kind.WEIGHTS)
     if subtracted_twice and change.kind is not Kind.WEIGHTS:
-        raise WeightsmithError(f"weightsmith made {change.label}, and subtracts once. Leave out --subtracted-twice.")
+        raise WeightsmithError(
+            f"weightsmith made {change.label}, and subtracts once. Leave out `subtracted_twice=True`."
+        )
     if change.kind is Kind.EXACT_DELTA:
         return to_model(exact.apply(original, change))
     return to_model(adding.apply(to_checkpoint(base), to_checkpoint(delta), subtracted_twice))

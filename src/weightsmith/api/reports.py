@@ -64,9 +64,9 @@ def verify(
     rounding allows. `progress` is called with a line of text before each model is loaded.
     """
     if adapter is not None and (base is None or against is not None):
-        raise WeightsmithError("--adapter needs --base, the model that it was trained on, and excludes --against.")
+        raise WeightsmithError("`adapter` needs `base`, the model that it was trained on, and excludes `against`.")
     if base is not None and adapter is None and against is None:
-        raise WeightsmithError("--base needs --adapter or --against. To compare with one model, use --against.")
+        raise WeightsmithError("`base` needs `adapter` or `against`. To compare with one model, use `against`.")
     if any(isinstance(given, Model) for given in (model, base, adapter, against)):
         raise WeightsmithError("verify loads models from their files. Save the model, and give its folder.")
     work = parse_dtype(dtype)

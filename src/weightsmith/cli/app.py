@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from weightsmith.cli.flags import list_flags, name_flags
 from weightsmith.cli.legacy import translate_old_flags
 from weightsmith.cli.terminal import say
 from weightsmith.errors import WeightsmithError
@@ -64,17 +65,16 @@ def build_app() -> typer.Typer:
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Returns the exit status."""
+    """Run the program and return its exit status."""
+    program = typer.main.get_command(build_app())
     try:
-        typer.main.get_command(build_app()).main(
-            translate_old_flags(arguments), "weightsmith", windows_expand_args=False
-        )
+        program.main(translate_old_flags(arguments), "weightsmith", windows_expand_args=False)
     except SystemExit as done:
         return int(done.code or 0)
     except KeyboardInterrupt:
         return INTERRUPTED
     except (WeightsmithError, OSError, MemoryError) as error:
-        say(f"error: {error or 'out of memory'}")
+        say(f"error: {name_flags(str(error), list_flags(program)) or 'out of memory'}")
     except Exception:  # status 1 would read as "diff found a difference"
         sys.excepthook(*sys.exc_info())
         say("error: this is a bug in weightsmith. Please report it with the traceback above.")

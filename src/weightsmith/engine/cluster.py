@@ -76,7 +76,7 @@ def _run_task(version: str, file: OutputFile, stage: Stage, inputs: list[Source]
 
 @contextmanager
 def _use_cluster(address: str) -> Iterator[Any]:
-    ray = import_extra("ray", "ray", "--ray")
+    ray = import_extra("ray", "ray", "`ray`")
     if ray.is_initialized():
         if address != "auto":
             raise WeightsmithError('This program is already connected to Ray. To use that cluster, give ray="auto".')

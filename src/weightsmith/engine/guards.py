@@ -81,20 +81,20 @@ def make_kind_error(output: Path | str, is_single_file: bool) -> WeightsmithErro
 
 def make_occupied_error(output: Path | str, is_single_file: bool) -> WeightsmithError:
     state = "exists" if is_single_file else "is not empty"
-    return WeightsmithError(f"{output} {state}. Choose another output path, or give --overwrite.")
+    return WeightsmithError(f"{output} {state}. Choose another output path, or give `overwrite=True`.")
 
 
 def check_only_a_model(
     output: Path | str, names: Collection[str], planned: Collection[str], record: Mapping[str, object]
 ) -> None:
     if RECORD not in names and not any(map(_WEIGHTS.fullmatch, names)):
-        raise WeightsmithError(f"{output} does not hold a model, so --overwrite will not replace it.")
+        raise WeightsmithError(f"{output} does not hold a model, so `overwrite=True` will not replace it.")
     recorded = record.get("files")
     ours = {RECORD, *planned, *(map(str, recorded) if isinstance(recorded, list) else ())}
     foreign = (n for n in names if n not in ours and not _WEIGHTS.fullmatch(n) and not _USUAL_SIDE_FILE.fullmatch(n))
     if tops := sorted({name.partition("/")[0] for name in foreign}):
         raise WeightsmithError(
-            f"{output} holds things that weightsmith would not write, so --overwrite will not replace it: "
+            f"{output} holds things that weightsmith would not write, so `overwrite=True` will not replace it: "
             f"{abridge(tops)}. Move them away, or choose another output path."
         )
 

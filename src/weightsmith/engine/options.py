@@ -26,11 +26,13 @@ class SaveOptions:
         check_threads(self.threads)
         check_device_name(self.device)
         if self.resume and not self.sync:
-            raise WeightsmithError("--resume cannot go with --no-sync: it trusts only files that reached the disk.")
+            raise WeightsmithError(
+                "`resume=True` cannot go with `sync=False`: it trusts only files that reached the disk."
+            )
         if self.ray == "":
-            raise WeightsmithError("--ray needs a cluster's address, or local. Is a shell variable unset?")
+            raise WeightsmithError("`ray` needs a cluster's address, or local. Is a shell variable unset?")
         if self.ray and ":" in self.device:
-            raise WeightsmithError("With --ray, give --device cuda without a number: Ray picks each task's GPU.")
+            raise WeightsmithError("With `ray`, give `device='cuda'` without a number: Ray picks each task's GPU.")
 
 
 def check_threads(threads: int | None) -> None:

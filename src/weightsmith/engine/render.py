@@ -72,7 +72,7 @@ def _name_failures(name: str) -> Iterator[None]:
     try:
         yield
     except NotFiniteError as error:
-        remedy = "Try --dtype bfloat16 or float32, or check" if error.args[0] == FLOAT16 else "Check"
+        remedy = "Try `dtype='bfloat16'` or float32, or check" if error.args[0] == FLOAT16 else "Check"
         raise WeightsmithError(f"{name}: {error}. {remedy} the inputs and the scale.") from None
 
 
@@ -86,5 +86,5 @@ def check_something_changes(checkpoint: Checkpoint) -> None:
                 return
     raise WeightsmithError(
         f"Nothing would change: every weight comes out as it is in {checkpoint.baseline.label}. Either the update "
-        "is zero (are two of the inputs the same?), or it is too small for the dtype (try --dtype float32)."
+        "is zero (are two of the inputs the same?), or it is too small for the dtype (try `dtype='float32'`)."
     )

@@ -72,7 +72,7 @@ def resolve_device(device: str, count_gpus: Callable[[], int] = _count_gpus) -> 
     """A device that exists: `cpu`, `torch` (torch's kernels on the CPU), or one of CUDA's."""
     check_device_name(device)
     if device == "torch":
-        import_extra("torch", "torch", "--device torch")
+        import_extra("torch", "torch", "`device='torch'`")
     if device in ("cpu", "torch"):
         return device
     gpus = count_gpus()
@@ -83,7 +83,7 @@ def resolve_device(device: str, count_gpus: Callable[[], int] = _count_gpus) -> 
     if int(device.partition(":")[2] or 0) >= gpus:
         found = f"only {gpus} found, numbered from 0" if gpus else "no CUDA GPU is available"
         raise WeightsmithError(
-            f"Cannot use --device {device}: {found}. It takes an NVIDIA GPU and a CUDA build of torch "
+            f"Cannot use `device={device!r}`: {found}. It takes an NVIDIA GPU and a CUDA build of torch "
             '(pip install ".[torch]"). Leave the option out to compute on the CPU.'
         )
     return device

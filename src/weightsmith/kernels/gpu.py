@@ -11,7 +11,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.extras import import_extra
 from weightsmith.kernels.dtypes import FLOAT8, FLOAT32, Array, DType
 
-torch = import_extra("torch", "torch", "--device")
+torch = import_extra("torch", "torch", "`device`")
 
 
 @contextmanager
@@ -19,7 +19,7 @@ def _explain_out_of_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        raise WeightsmithError("The GPU is out of memory. Give fewer --threads, or use --device cpu.") from None
+        raise WeightsmithError("The GPU is out of memory. Give fewer `threads`, or use `device='cpu'`.") from None
 
 
 @dataclass(frozen=True)

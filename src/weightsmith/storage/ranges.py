@@ -120,14 +120,14 @@ class _Transfer:
         if response.status == 200:
             length = response.headers.get("Content-Length", "")
             if start or not length.isdigit():
-                raise WeightsmithError("the server ignores requests for a range. Download it: run without --stream.")
+                raise WeightsmithError("the server ignores requests for a range. Download it: run without `stream`.")
             total = int(length)
         elif (match := re.fullmatch(r"bytes (\d+)-\d+/(\d+)", stated)) and int(match[1]) == start:
             total = int(match[2])
         else:
             raise _SetbackError(f"the server sent {stated or 'no range'} when asked for byte {start} onward")
         if response.headers.get("Content-Encoding", "identity") != "identity":
-            raise WeightsmithError("the server compresses it, so ranges cannot be trusted. Run without --stream.")
+            raise WeightsmithError("the server compresses it, so ranges cannot be trusted. Run without `stream`.")
         if self.total not in (None, total):
             raise _SetbackError(f"the server gave its size as {self.total:,} bytes, and then as {total:,}")
         self.data, self.total = self.data[: total - self.offset], total

@@ -109,7 +109,7 @@ class SafetensorsFile:
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         if len(text) > limits.HEADER.most:
-            raise WeightsmithError(f"{self.name} would hold too many tensors. Give a smaller --max-shard-size.")
+            raise WeightsmithError(f"{self.name} would hold too many tensors. Give a smaller `max_shard_size`.")
         return len(text).to_bytes(8, "little") + text
 
     @cached_property

@@ -74,7 +74,7 @@ class TorchFile:
 
 def _pickle_tensor(key: str, tensor: Tensor, number: int) -> bytes:
     if tensor.dtype not in _STORAGES:
-        raise WeightsmithError(f"{key} is {tensor.dtype}, which weightsmith cannot write for torch. Give --dtype.")
+        raise WeightsmithError(f"{key} is {tensor.dtype}, which weightsmith cannot write for torch. Give `dtype`.")
     kind = _pickle_global(_STORAGES[tensor.dtype])
     storage = _pickle_tuple(
         [_pickle_text("storage"), kind, _pickle_text(str(number)), _pickle_text("cpu"), _pickle_number(tensor.size)]

@@ -72,7 +72,7 @@ def _choose_layout(save: Save, model: Checkpoint, layers: Layers) -> Layout:
         return choose_layout(model)
     if layout := next((layout for layout in read_built_in_layouts() if _count_blocks(layers, layout)), None):
         return layout
-    raise WeightsmithError(f"{save.label} has the keys of no built-in layout. Give --layout FILE and --config MODEL.")
+    raise WeightsmithError(f"{save.label} has the keys of no built-in layout. Give `layout=FILE` and `config=MODEL`.")
 
 
 def _count_blocks(layers: Layers, layout: Layout) -> int:
@@ -105,7 +105,7 @@ def _fill_entries(save: Save, model: Checkpoint, layout: Layout, slots: list[Pip
         "has tensors with no place": [f"{key} in layer {layer}" for layer, key in left],
     }
     if lines := [f"{save.label} {problem}: {abridge(names)}." for problem, names in problems.items() if names]:
-        refuse([*lines, f"It was read in the layout {layout.name}. If no file is lost, check --config and --layout."])
+        refuse([*lines, f"It was read in the layout {layout.name}. If no file is lost, check `config` and `layout`."])
     return filled
 
 

@@ -70,7 +70,7 @@ def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
     names: dict[ExactDelta, list[str]] = {}
     for name, tensor in sort_naturally(checkpoint.tensors).items():
         if not isinstance(tensor, ExactDelta):
-            raise WeightsmithError("An exact delta keeps the target's dtypes. Give --dtype when you apply it.")
+            raise WeightsmithError("An exact delta keeps the target's dtypes. Give `dtype` when you apply it.")
         if tensor.dtype not in TAGS:
             raise WeightsmithError(f"{name} is {tensor.dtype}, which a delta cannot hold.")
         names.setdefault(tensor, []).append(name)

@@ -171,4 +171,4 @@ def _check_fit(
         ],
     }
     if lines := [f"{model.label} {problem}: {abridge(names)}." for problem, names in problems.items() if names]:
-        refuse([*lines, f"Check the {CONFIG}, or describe this model in a file for --layout."])
+        refuse([*lines, f"Check the {CONFIG}, or describe this model in a file for `layout`."])

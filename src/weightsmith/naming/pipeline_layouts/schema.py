@@ -140,5 +140,5 @@ def choose_layout(model: Checkpoint) -> Layout:
         return layout
     raise WeightsmithError(
         f"No built-in layout is meant for the model type {model_type} in the {CONFIG} of {model.label}. "
-        f"Give --layout with one of {', '.join(BUILT_IN)}, or with a layout file of your own."
+        f"Give `layout` with one of {', '.join(BUILT_IN)}, or with a layout file of your own."
     )

@@ -59,7 +59,7 @@ class Sizes:
             return value
         if CONFIG in self.files:
             raise WeightsmithError(f"The layout needs {factor}, but the {CONFIG} of {self.label} has no such number.")
-        raise WeightsmithError(f"The layout needs {factor}, but {self.label} has no {CONFIG}. Give --config MODEL.")
+        raise WeightsmithError(f"The layout needs {factor}, but {self.label} has no {CONFIG}. Give `config=MODEL`.")
 
     def _look_up(self, name: str) -> Fraction | None:
         if name in self._defined:

@@ -31,7 +31,7 @@ def chat_vector(
     result = combine(terms, exclude, chat=1, chat_token_rows=chat_token_rows)
     kept = [name for name in find_roles(result.tensors).token_axes if is_matched(name, exclude)]
     if chat_token_rows and not kept:
-        raise WeightsmithError("--chat-token-rows only has an effect when --exclude leaves out the embeddings.")
+        raise WeightsmithError("`chat_token_rows` only has an effect when `exclude` leaves out the embeddings.")
     if not chat_token_rows:
         text = (
             "with these excluded the end-of-turn token may be untrained, and the model may never stop; "

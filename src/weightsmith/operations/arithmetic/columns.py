@@ -27,7 +27,7 @@ def matching(names: Collection[str], globs: Sequence[str]) -> set[str]:
     """A glob that matches nothing is a typo, and would let through what the user meant to keep out."""
     found = {glob: [name for name in names if fnmatchcase(name, glob)] for glob in globs}
     refuse(
-        f"--exclude {glob} matches no tensor. It must match a whole name, as '*embed_tokens*' matches "
+        f"`exclude={glob!r}` matches no tensor. It must match a whole name, as '*embed_tokens*' matches "
         "model.embed_tokens.weight."
         for glob, matches in found.items()
         if not matches
@@ -42,7 +42,7 @@ def excluded_names(columns: Collection[str], globs: Sequence[str], lead: Ties) -
     for_head = [glob for glob in for_head if not any(fnmatchcase(name, glob) for name in columns)]
     excluded = matching(columns, [glob for glob in globs if glob not in for_head])
     refuse(
-        f"--exclude {glob}: the head is tied to {roles.embedding}, so exclude that too, or neither."
+        f"`exclude={glob!r}`: the head is tied to {roles.embedding}, so exclude that too, or neither."
         for glob in for_head
         if roles.embedding not in excluded
     )

@@ -98,7 +98,7 @@ class _Sum:
         tensors = {name: tensor for name, tensor in built if tensor}
         if self.problems:
             lines = [f"{what} ({pluralise(len(n), 'tensor')}):\n  {abridge(n)}" for what, n in self.problems.items()]
-            advice = f"To leave a tensor as it is in {self.lead.label}, give --exclude with its name or a glob."
+            advice = f"To leave a tensor as it is in {self.lead.label}, give `exclude` with its name or a glob."
             refuse([*lines, f"Do the models descend from one base? {advice}"])
         metadata: dict[str, object] = {}
         if self.is_delta:  # these hold values, not differences, so they must never be added to anything

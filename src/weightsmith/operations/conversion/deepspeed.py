@@ -22,9 +22,9 @@ def to_deepspeed(model: Checkpoint, pp: int, tp: int, chosen: str | os.PathLike[
     """The tensors keep their names and stay whole; the format cuts them as it lays the files out."""
     for flag, degree, most in (("pp", pp, MOST_PP), ("tp", tp, MOST_TP)):
         if not isinstance(degree, int) or not 1 <= degree <= most:
-            raise WeightsmithError(f"--{flag} must be a whole number from 1 to {most}, not {degree}.")
+            raise WeightsmithError(f"`{flag}` must be a whole number from 1 to {most}, not {degree}.")
     if CONFIG not in model.files:
-        raise WeightsmithError(f"{model.label} has no {CONFIG}, which a layout needs. Give --config MODEL.")
+        raise WeightsmithError(f"{model.label} has no {CONFIG}, which a layout needs. Give `config=MODEL`.")
     layout = choose_layout(model) if chosen is None else read_layout(chosen)
     stale = [name for name, tensor in model.tensors.items() if is_stale_buffer(name, tensor)]
     model = replace(model, tensors={name: tensor for name, tensor in model.tensors.items() if name not in stale})

@@ -23,7 +23,7 @@ def undo_double_subtraction(base: Checkpoint, delta: Checkpoint, subtracted_twic
         if not surplus:
             raise WeightsmithError(
                 f"{delta.label} has no tied embedding of the base's shape, so nothing was subtracted twice. "
-                "Leave out --subtracted-twice."
+                "Leave out `subtracted_twice=True`."
             )
         mended = {name: add_changes(delta.tensors[name], [Change(1.0, tensor)]) for name, tensor in surplus.items()}
         delta = replace(delta, tensors={**delta.tensors, **mended})
@@ -31,8 +31,8 @@ def undo_double_subtraction(base: Checkpoint, delta: Checkpoint, subtracted_twic
     if subtracted_twice is None and any(cancels(delta.tensors[name], tensor) for name, tensor in surplus.items()):
         raise WeightsmithError(
             f"The tied embedding in {delta.label} cancels most of the one in {base.label}. If FastChat's make_delta "
-            "made it, the base was subtracted twice: give --subtracted-twice. If the embedding was trained anew and "
-            "the delta is right as it is, give --subtracted-once."
+            "made it, the base was subtracted twice: give `subtracted_twice=True`. If the embedding was trained anew "
+            "and the delta is right as it is, give `subtracted_twice=False`."
         )
     return delta
 

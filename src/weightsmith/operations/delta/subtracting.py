@@ -52,7 +52,7 @@ def make(base: Checkpoint, target: Checkpoint, dtype: DType | None = None) -> Ch
         if dtype is not None and name in tensors and tuned.is_float and not is_stale_buffer(name, tuned):
             tensors[name] = cast(tensors[name], dtype)
     if problems:
-        refuse([f"An additive delta cannot express this: {abridge(problems)}. Use --format exact."])
+        refuse([f"An additive delta cannot express this: {abridge(problems)}. Use `format='exact'`."])
     if not originals:
         raise WeightsmithError(f"{target.label} shares no tensor with {base.label}. Was it tuned from another model?")
 

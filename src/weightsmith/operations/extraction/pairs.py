@@ -42,7 +42,7 @@ def paired(tuned: Checkpoint, base: Checkpoint, exclude: Sequence[str]) -> tuple
         "Shapes differ": [name for name in new if name in old and across(name, new[name]) != across(name, old[name])],
     }
     if lines := [f"{what}: {abridge(names)}" for what, names in gaps.items() if names]:
-        refuse([*lines, "Was the model tuned from this base? To leave a tensor out, give --exclude with a glob."])
+        refuse([*lines, "Was the model tuned from this base? To leave a tensor out, give `exclude` with a glob."])
     return {name: Pair(old[name], tensor, not _same(old[name], tensor)) for name, tensor in new.items()}, tied
 
 

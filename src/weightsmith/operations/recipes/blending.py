@@ -20,7 +20,7 @@ from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import cast, reshape
 
-_ADVICE = "Do the models descend from one base? To leave a tensor unmerged, give --exclude with its name or a glob."
+_ADVICE = "Do the models descend from one base? To leave a tensor unmerged, give `exclude` with its name or a glob."
 
 
 class Blender:

@@ -147,7 +147,7 @@ def _check_related(members: Sequence[Member], vocabularies: Sequence[Vocabulary 
 
 def _how_to_exclude(members: Sequence[Member]) -> str:
     names = dict.fromkeys(name for member in members for name in member.roles.token_axes)
-    return "leave the embeddings out with " + " ".join(f"--exclude {name}" for name in names)
+    return f"leave the embeddings out with `exclude={list(names)}`"
 
 
 def _new_tokens(

@@ -45,7 +45,7 @@ def resize_vocab(
     if result.tensors == model.tensors and result.files == model.files:
         raise WeightsmithError(
             f"Nothing would change: {model.label} already has a row for each token. "
-            "Ask for more with --add-token, --tokenizer or --pad-to-multiple."
+            "Ask for more with `add_tokens`, `tokenizer` or `pad_to_multiple`."
         )
     parameters = {
         "add_tokens": list(add_tokens),
@@ -127,7 +127,7 @@ def _with_added(files: SideFiles, add_tokens: Sequence[str], pad_token: str | No
     if not wanted:
         return files
     if not (vocabulary := read_vocabulary(files)):
-        raise WeightsmithError(f"{label} has no tokenizer to add tokens to. Give one with --tokenizer.")
+        raise WeightsmithError(f"{label} has no tokenizer to add tokens to. Give one with `tokenizer`.")
     absent = [text for text in wanted if text not in vocabulary.ids]
     ids = vocabulary.ids | {text: id for id, text in enumerate(absent, vocabulary.size)}
     tokens = {ids[text]: Token(text, read_token_flags({"special": text == pad_token})) for text in absent}

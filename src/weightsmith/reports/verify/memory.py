@@ -29,7 +29,7 @@ def check_fits(model: Checkpoint, dtype: DType) -> None:
         return (sum(sizes) + max(sizes)) * width + OVERHEAD  # converting a tensor holds it twice
 
     if needed(dtype.itemsize) > (free := available()):
-        smaller = f"--dtype bfloat16 needs {format_size(needed(2))}. " if needed(2) <= free else ""
+        smaller = f"`dtype='bfloat16'` needs {format_size(needed(2))}. " if needed(2) <= free else ""
         raise WeightsmithError(
             f"Running {model.label} in {dtype} needs about {format_size(needed(dtype.itemsize))} of memory, and "
             f"{format_size(free)} is available. {smaller}`weightsmith diff` compares weights of any size."

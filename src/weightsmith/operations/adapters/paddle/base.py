@@ -34,7 +34,7 @@ def find_base_name(adapter: Checkpoint) -> str | None:
         return str(found)
     raise WeightsmithError(
         f"{adapter.label} was trained on {name}, which is neither a local folder nor in PaddleNLP's cache ({cache}). "
-        "Give the model's folder with --base."
+        "Give the model's folder with `base`."
     )
 
 
@@ -47,7 +47,7 @@ def check_is_its_base(base: Checkpoint, adapter: Checkpoint) -> None:
     own, theirs = base.files.config, adapter.files.config
     refuse(
         f"{adapter.label} was trained on a model with {key} = {theirs[key]}, and {base.label} has {own[key]}. "
-        "Give the right model with --base."
+        "Give the right model with `base`."
         for key in (*_MUST_AGREE, "num_key_value_heads", TIE_SETTING)
         if None not in (own.get(key), theirs.get(key)) and own[key] != theirs[key]
     )
@@ -67,7 +67,7 @@ def as_trained(base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Chec
         algorithm, _, double = qlora.partition("-")
         asked = {"weight_quantize_algo": algorithm, "weight_double_quant": double == "double"}
         if CONFIG not in files or double not in ("", "double"):
-            raise WeightsmithError(f"--qlora needs a base with a {CONFIG}, and nf4, fp4, nf4-double or fp4-double.")
+            raise WeightsmithError(f"`qlora` needs a base with a {CONFIG}, and nf4, fp4, nf4-double or fp4-double.")
         model = replace(model, files=files.patch(CONFIG, {QUANTISATION: asked}))
     return _with_rounded_layers(model, adapter)
 

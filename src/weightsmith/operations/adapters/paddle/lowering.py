@@ -38,7 +38,7 @@ def lower(adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> 
     if not kind and (own_kind := read_four_bit_type(adapter)):
         raise WeightsmithError(
             f"{adapter.label} was trained on the base in {own_kind}, and the first adapter was not. Give "
-            f"--qlora {own_kind} to round the base for all of them, or remove {QUANTISATION} from its config."
+            f"`qlora={own_kind!r}` to round the base for all of them, or remove {QUANTISATION} from its config."
         )
     layers = {
         name: PaddleLayer(name, adapter.label, base.label, model.tensors[name], own, trained.get(name), options, kind)

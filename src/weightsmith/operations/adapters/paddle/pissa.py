@@ -55,7 +55,7 @@ class StartingFactors(Statistic[tuple[Array, ...]]):
             raise WeightsmithError(
                 f"{self.where}: its saved {letter} should lie close to the weight's top singular vectors, where it "
                 f"started, but the cosine is {cosine:.2f}. The base is the wrong one, or has had an adapter merged "
-                "into it. Give the model that it was trained on with --base."
+                "into it. Give the model that it was trained on with `base`."
             )
         return np.where(cosines.diagonal() < 0, -1.0, 1.0)
 

@@ -22,13 +22,13 @@ _HARMLESS = """
 """
 _ON_ANOTHER_BASE = (
     "training changed the base in a way that the files do not record. Give the changed base that was saved then as "
-    '--base and set "init_lora_weights" to true, or save the adapter with path_initial_model_for_weight_conversion.'
+    '`base` and set "init_lora_weights" to true, or save the adapter with path_initial_model_for_weight_conversion.'
 )
 _REASONS = {
     "alora_invocation_tokens": "the adapter acts only after those tokens, so no weights equal it. Keep it unmerged.",
     "arrow_config": "it routes each token between adapters, so no weights equal it. Keep it unmerged.",
     "layer_replication": "it repeats layers. Build the deeper base with a passthrough recipe and `weightsmith merge`, "
-    "give that as --base, and set the option to null.",
+    "give that as `base`, and set the option to null.",
 }
 _SAME_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 

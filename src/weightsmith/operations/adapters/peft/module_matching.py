@@ -56,7 +56,7 @@ def match_modules(
         if (first := slots.setdefault(name, slot)) != slot and not first.unsupported:
             raise WeightsmithError(
                 f"{label} is ambiguous: its {name} could be {abridge(first.names, 1)} or {abridge(slot.names, 1)} in "
-                "the base. Say which with --rename OLD=NEW, which replaces OLD in the adapter's names."
+                "the base. Say which with `rename={OLD: NEW}`, which replaces OLD in the adapter's names."
             )
     return ModuleMatch(slots, [], complete[0].rewrite)
 

@@ -24,7 +24,7 @@ def as_trained(base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Chec
     if qlora is None:
         return base
     if any(map(is_four_bit, base.tensors.values())):
-        raise WeightsmithError(f"{base.label} is stored in 4 bits already, so --qlora is not needed.")
+        raise WeightsmithError(f"{base.label} is stored in 4 bits already, so `qlora` is not needed.")
     architecture, per_token = Architecture(base.files.config), find_roles(base.tensors).token_axes
     # transformers 5 fuses experts into bare parameters, which stay as they are.
     is_fused = PeftConfig(adapter).version >= (0, 18, 0) and not any(map(_is_an_expert, adapter.tensors))

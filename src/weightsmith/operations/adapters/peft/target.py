@@ -193,5 +193,5 @@ class Target:
             + (f"The base has {stacks}. " if stacks else "")
             + "Was the adapter trained on another model?"
             + (f' It names "{named}".' if named else "")
-            + " If only the names differ, give --rename OLD=NEW."
+            + " If only the names differ, give `rename={OLD: NEW}`."
         )
