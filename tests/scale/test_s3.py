@@ -135,5 +135,5 @@ def test_bad_locations(bucket):
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    s3._store.cache_clear()
+    s3._open_store.cache_clear()
     assert 'pip install ".[s3]"' in refused(*job(), "-o", "s3://bucket/out")

@@ -237,7 +237,7 @@ def test_connections_are_reused_and_go_through_the_proxy(hub, models, small_piec
     with serving(hub.root) as proxy:  # it answers in the Hub's stead, as a cache would
         monkeypatch.setenv("http_proxy", proxy.url)
         monkeypatch.setenv("no_proxy", "other")
-        monkeypatch.setattr(ranges, "_connections", functools.cache(ranges._connections.__wrapped__))
+        monkeypatch.setattr(ranges, "_open_pool", functools.cache(ranges._open_pool.__wrapped__))
         hub.ranges.clear()
         model.save("out")
         assert not hub.ranges and len(proxy.ranges) > 3 * len(proxy.clients)

@@ -102,12 +102,12 @@ class _Handler(BaseHTTPRequestHandler):
         start, stop = (int(asked[1]), min(int(asked[2] or size) + 1, size)) if asked else (0, size)
         if asked and start >= size:
             return self.answer(416, {})
-        start += fault == "wrong range"
-        stop -= (stop - start) // 2 * (fault == "short range")
+        start += 1 if fault == "wrong range" else 0
+        stop -= (stop - start) // 2 if fault == "short range" else 0
         headers |= {"Content-Range": f"bytes {start}-{stop - 1}/{size + (fault == 'wrong size')}"} if asked else {}
         headers |= {"Content-Encoding": "gzip"} if fault == "compress" else {}
         self.answer(206 if asked else 200, headers | {"Content-Length": stop - start})
-        stop -= (stop - start + 1) // 2 * (fault == "drop")
+        stop -= (stop - start + 1) // 2 if fault == "drop" else 0
         if self.command == "HEAD":
             return None
         if is_weights(file):

@@ -37,7 +37,7 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def _program(
+def _accept_global_options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Weight surgery for language models.
@@ -48,7 +48,7 @@ def _program(
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        callback=_program,
+        callback=_accept_global_options,
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,

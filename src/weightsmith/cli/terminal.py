@@ -28,7 +28,7 @@ def _print(text: str, stream: TextIO) -> None:
 
 @contextmanager
 def show_progress(verb: str, quiet: bool) -> Iterator[Callable[[int, int], None] | None]:
-    """A callback for bytes done and in all, or None where no one would see the bar."""
+    """Show a progress bar and yield its callback, or yield None if no one would see the bar."""
     if quiet or not sys.stderr.isatty():
         yield None
         return

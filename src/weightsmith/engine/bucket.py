@@ -33,7 +33,7 @@ class Bucket:
         self.url, self.is_single_file, self.overwrite = output.rstrip("/"), plan.is_single_file, plan.options.overwrite
         parent, _, self.name = self.url.rpartition("/")
         self.folder = parent if self.is_single_file else self.url
-        self.workspace = f"{self.folder}/{f'.{self.name}' * self.is_single_file}{WORKSPACE}"
+        self.workspace = f"{parent}/.{self.name}{WORKSPACE}" if self.is_single_file else f"{self.url}/{WORKSPACE}"
 
     def check_apart(self, inputs: Collection[Origin]) -> None:
         for origin in inputs:
@@ -43,13 +43,13 @@ class Bucket:
                 if f"{url}/".startswith(f"{self.url}/") or self.url.startswith(f"{claimed}/"):
                     raise WeightsmithError(f"The output {self.url} overlaps the input {claimed}. Choose another.")
 
-    def contents(self) -> dict[str, str]:
-        """ETags by name."""
+    def list_etags(self) -> dict[str, str]:
+        """Return the ETag of each object at the output, by name."""
         found = {self.name: s3.head_object(self.url)} if self.is_single_file else s3.list_objects(self.url)
         return {name: it["ETag"] for name, it in found.items() if it and name.split("/")[0] not in guards.NOT_CONTENT}
 
     def check_replaceable(self, planned: Collection[str]) -> None:
-        names = self.contents()
+        names = self.list_etags()
         if s3.list_objects(self.url) if self.is_single_file else s3.head_object(self.url):
             raise guards.make_kind_error(self.url, self.is_single_file)
         if names and not self.overwrite:
@@ -62,7 +62,7 @@ class Bucket:
         pass
 
     @contextmanager
-    def staging(self, key: str) -> Iterator["BucketStage"]:
+    def open_stage(self, key: str) -> Iterator["BucketStage"]:
         yield BucketStage(self, key)
 
 
@@ -73,10 +73,10 @@ class BucketStage:
         self.bucket, self.key, self.workspace = bucket, key, bucket.workspace
         self.new = f"{self.workspace}/{key}"  # two runs at once then cannot mix their files
 
-    def writing(self, file: OutputFile, on_written: Callable[[int], None]) -> s3.Upload:
+    def open_sink(self, file: OutputFile, on_written: Callable[[int], None]) -> s3.Upload:
         return s3.Upload(f"{self.new}/{file.name}", file.size, {MARK: self.key}, on_written)
 
-    def size_of(self, name: str) -> int | None:
+    def read_size(self, name: str) -> int | None:
         return (s3.head_object(f"{self.new}/{name}") or {}).get("ContentLength")
 
     def read_entry(self, name: str) -> bytes | None:
@@ -95,7 +95,7 @@ class BucketStage:
             _run_in_waves(lambda name: store.rm_file(f"{self.workspace}/{name}"), names, lambda name: "/" in name)
 
     def publish(self) -> None:
-        manifest = {"key": self.key, "new": list(s3.list_objects(self.new)), "old": self.bucket.contents()}
+        manifest = {"key": self.key, "new": list(s3.list_objects(self.new)), "old": self.bucket.list_etags()}
         self.write_entry(MANIFEST, json.dumps(manifest).encode())
         if not self.recover():
             raise WeightsmithError(f"Something else is writing to {self.bucket.url}, so this run published nothing.")
@@ -111,7 +111,7 @@ class BucketStage:
         return can_go_on
 
     def _can_carry_out(self, key: str, new: list[str], old: dict[str, str]) -> bool:
-        others = (name for name, etag in self.bucket.contents().items() if old.get(name) != etag)
+        others = (name for name, etag in self.bucket.list_etags().items() if old.get(name) != etag)
         marks = ((s3.head_object(f"{self.bucket.folder}/{name}") or {}).get("Metadata", {}) for name in others)
         is_whole = bool(new) and s3.list_objects(f"{self.workspace}/{key}").keys() == set(new)
         return is_whole and all(key in mark.values() for mark in marks)
@@ -137,7 +137,7 @@ def _read(url: str) -> bytes | None:
 def _run_in_waves(
     action: Callable[[str], object], names: Iterable[str], wave: Callable[[str], Any], reverse: bool = False
 ) -> None:
-    """Side by side within a wave, and one wave after another."""
+    """Call `action` on each name, in parallel among names of the same wave, and one wave after another."""
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         for _, members in groupby(sorted(names, key=wave, reverse=reverse), wave):
             list(pool.map(action, members))

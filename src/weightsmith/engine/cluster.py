@@ -26,7 +26,7 @@ from weightsmith.tensors.workers import MOST_THREADS_BY_DEFAULT, workers
 from weightsmith.version import __version__
 
 RETRIES = 5  # of a task whose worker or machine died; an error in the work itself would only happen again
-_HOMES = ("HOME", "USERPROFILE")
+_HOME_VARIABLES = ("HOME", "USERPROFILE")
 _TOKEN_FILE = ".ray/auth_token"
 _SPARE_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
 
@@ -39,7 +39,7 @@ def write_on_cluster(
         cores = [int(cpus) for node in ray.nodes() if node["Alive"] and (cpus := node["Resources"].get("CPU", 0)) >= 1]
         threads = min(options.threads or min([MOST_THREADS_BY_DEFAULT, *cores]), max(cores, default=1))
         device = resolve_device(options.device, lambda: int(ray.cluster_resources().get("GPU", 0)))
-        task = ray.remote(num_cpus=threads, num_gpus=int(device.startswith("cuda")), max_retries=RETRIES)(_run_task)
+        task = ray.remote(num_cpus=threads, num_gpus=1 if "cuda" in device else 0, max_retries=RETRIES)(_run_task)
         inputs = ray.put([source for source in plan.sources if isinstance(source, LocalFile)])
         heavy = (file for file in files if not isinstance(file, CopiedFile))
         pending = [task.remote(__version__, file, stage, inputs, threads, device) for file in heavy]
@@ -95,8 +95,8 @@ def _connect(ray: Any, address: str, spare_home: Path) -> None:
     on_termination = signal.getsignal(signal.SIGTERM)
     try:
         if address == "local":
-            homes = dict.fromkeys(_HOMES, str(Path.home()))  # tasks look there for their keys and tokens
-            environment = {"worker_process_setup_hook": lambda: os.environ.update(homes)}
+            real_home = dict.fromkeys(_HOME_VARIABLES, str(Path.home()))  # where tasks find their keys and tokens
+            environment = {"worker_process_setup_hook": lambda: os.environ.update(real_home)}
             with keep_to_this_machine(spare_home):
                 ray.init("local", include_dashboard=False, runtime_env=environment, **quiet)
         else:
@@ -110,18 +110,18 @@ def _connect(ray: Any, address: str, spare_home: Path) -> None:
 
 @contextmanager
 def keep_to_this_machine(home: Path) -> Iterator[None]:
-    """A Ray node that starts within this block listens on loopback only, and contacts nothing outside.
+    """Make a Ray node that starts within this block listen on loopback only, and contact nothing outside.
 
     Even with usage statistics off, Ray asks the clouds' metadata addresses which cloud it is on, unless a file in
     the home folder describes the cluster. So it gets a home of its own, which must last as long as the node.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    own_token = Path.home() / _TOKEN_FILE
+    user_token = Path.home() / _TOKEN_FILE
     (home / _TOKEN_FILE).parent.mkdir(0o700, exist_ok=True)
     (home / _TOKEN_FILE).touch(0o600)
-    (home / _TOKEN_FILE).write_text(own_token.read_text() if own_token.exists() else _SPARE_TOKEN)
+    (home / _TOKEN_FILE).write_text(user_token.read_text() if user_token.exists() else _SPARE_TOKEN)
     settings = {
-        **dict.fromkeys(_HOMES, str(home)),
+        **dict.fromkeys(_HOME_VARIABLES, str(home)),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "",  # or else some heads report that statistics are off

@@ -9,34 +9,34 @@ from weightsmith.formats.output import OutputFile
 from weightsmith.history import Origin
 from weightsmith.storage.sink import Sink
 
-# Loaders start from these, so they come last and go first.
+# Loaders open these first, so they are the last to be published and the first to be removed.
 _ENTRY_POINTS = (".index.json", "latest", "config.json")
 
 
 def rank_for_publishing(name: str) -> tuple[bool, bool]:
-    """The order in which to publish files one by one."""
+    """Return a sort key that puts the files that loaders open first after all others."""
     return name == "config.json", name.endswith(_ENTRY_POINTS)
 
 
 class Stage(Protocol):
-    """Where one run gathers its files, out of sight. Picklable, so that other machines can add to it."""
+    """The hidden place where one run gathers its files. Picklable, so that other machines can add to it."""
 
     @property
     def scratch(self) -> Path | None:
         """A folder for temporary files, or None for the system's."""
 
-    def writing(self, file: OutputFile, on_written: Callable[[int], None]) -> AbstractContextManager[Sink]:
-        """One attempt at a file, which takes the file's name only if the block ends well."""
+    def open_sink(self, file: OutputFile, on_written: Callable[[int], None]) -> AbstractContextManager[Sink]:
+        """Open a file for writing; it appears under its name only if the block ends without an error."""
 
-    def size_of(self, name: str) -> int | None: ...
+    def read_size(self, name: str) -> int | None: ...
 
     def read_entry(self, name: str) -> bytes | None:
-        """From the journal, which outlives a killed run."""
+        """Read an entry of the journal, which outlives a killed run."""
 
     def write_entry(self, name: str, data: bytes) -> None: ...
 
     def recover(self) -> bool:
-        """Finish or undo what a killed run had begun to publish. True if its result is now in place."""
+        """Finish or undo what a killed run had begun to publish, and return whether its result is now in place."""
 
     def clear(self) -> None:
         """Remove the journal, and then the files."""
@@ -51,5 +51,5 @@ class Destination(Protocol):
 
     def check_space(self, needed: int) -> None: ...
 
-    def staging(self, key: str) -> AbstractContextManager[Stage]:
-        """The stage as an earlier run may have left it. Runs with the same key write the same files."""
+    def open_stage(self, key: str) -> AbstractContextManager[Stage]:
+        """Open the stage with whatever an earlier run left in it. Runs with the same key write the same files."""

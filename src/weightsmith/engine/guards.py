@@ -29,13 +29,13 @@ def list_local_files(inputs: Iterable[Origin]) -> list[LocalFile]:
 
 
 def check_apart(output: Path, inputs: Collection[Origin]) -> None:
-    """Compares file identities, which sees through links and case-blind file systems."""
-    own, above = _identify(output), {_identify(parent) for parent in output.parents} - {None}
+    """Refuse an output that overlaps an input, also through links and on file systems that ignore case."""
+    target, above = _identify(output), {_identify(parent) for parent in output.parents} - {None}
     folders = (origin.path for origin in inputs if origin.path)
     for path in dict.fromkeys((*folders, *(Path(file.path) for file in list_local_files(inputs)))):
-        if own and _identify(path) == own:
+        if target and _identify(path) == target:
             relation = "is"
-        elif own and own in map(_identify, path.parents):
+        elif target and target in map(_identify, path.parents):
             relation = "contains"
         elif _identify(path) in above:
             relation = "lies inside"

@@ -41,7 +41,7 @@ def check_threads(threads: int | None) -> None:
 
 
 def parse_dtype(dtype: object) -> DType:
-    """From a name, or from a dtype of NumPy or torch."""
+    """Read a dtype from its name, or from a dtype of NumPy or torch."""
     name = str(getattr(dtype, "__name__", dtype)).lower().removeprefix("torch.")
     if name not in NAMED_FLOATS:
         raise WeightsmithError(f"Unknown dtype {name}. Use bfloat16, float16, float32 or float64.")

@@ -38,8 +38,8 @@ class Disk:
         guards.check_space(self.output, needed)
 
     @contextmanager
-    def staging(self, key: str) -> Iterator["DiskStage"]:
-        """Holds the output's lock."""
+    def open_stage(self, key: str) -> Iterator["DiskStage"]:
+        """Lock the output, and open its stage."""
         output = self.output
         created = [parent for parent in output.parents if not parent.exists()]
         workspace = _choose_workspace(output)
@@ -78,7 +78,7 @@ class DiskStage:
         self.file_by_file = workspace.parent == output or Path.cwd() == output
 
     @contextmanager
-    def writing(self, file: OutputFile, on_written: Callable[[int], None]) -> Iterator[Sink]:
+    def open_sink(self, file: OutputFile, on_written: Callable[[int], None]) -> Iterator[Sink]:
         attempt, path = self.scratch / uuid.uuid4().hex[:12], self.new / file.name
         if not self.scratch.is_dir():
             raise WeightsmithError(f"{self.output} is not on storage that all the machines share.")
@@ -89,7 +89,7 @@ class DiskStage:
         if self.sync:
             sync_folder(path.parent)
 
-    def size_of(self, name: str) -> int | None:
+    def read_size(self, name: str) -> int | None:
         with suppress(FileNotFoundError), (self.new / name).open("rb") as file:  # NFS looks afresh only on opening
             return os.fstat(file.fileno()).st_size
         return None
@@ -120,7 +120,7 @@ class DiskStage:
         self._finish()
 
     def recover(self) -> bool:
-        """Whatever is at the output now may have been put there since, so this replaces nothing."""
+        """Finish or undo a killed run's publishing, without replacing what has been put at the output since."""
         if self.ready.exists():
             if self.output.exists():
                 self._take_back()
@@ -152,7 +152,7 @@ class DiskStage:
                 self._move(self.old, self.output, entry_points_first=False)
                 shutil.rmtree(self.old)
             elif self.output.exists():
-                raise self._in_the_way()
+                raise self._make_conflict_error()
             else:
                 self.old.rename(self.output)
         self.ready.rename(self.new)
@@ -170,12 +170,12 @@ class DiskStage:
             list_contents(source), key=lambda path: rank_for_publishing(path.name), reverse=entry_points_first
         )
         if any(os.path.lexists(target / path.name) for path in paths):
-            raise self._in_the_way()
+            raise self._make_conflict_error()
         target.mkdir(exist_ok=True)
         for path in paths:
             path.replace(target / path.name)
 
-    def _in_the_way(self) -> WeightsmithError:
+    def _make_conflict_error(self) -> WeightsmithError:
         return WeightsmithError(
             f"An earlier run was stopped while it replaced {self.output}, and other files have been put there since. "
             f"Move them away, or take what you need from {self.old.parent} and delete it."
@@ -183,7 +183,7 @@ class DiskStage:
 
 
 def _choose_workspace(output: Path) -> Path:
-    """Beside the output, unless nothing can be renamed from there, as at a mount point or in a read-only parent."""
+    """Put the workspace beside the output, or inside it if that is a mount point or has a read-only parent."""
     beside = output.parent / f".{output.name}{WORKSPACE}"
     if not output.is_dir():
         return beside

@@ -19,7 +19,7 @@ INTENT = "intent.json"
 
 
 def describe_job(plan: Plan) -> dict[str, Any]:
-    """All that decides the bytes. The files' digest would be enough; the rest is there to tell what changed."""
+    """Describe all that decides the output's bytes, in parts, so that a later run can say which part changed."""
     options, inputs = plan.options, list_origins(plan.checkpoint.history)
     return {
         "weightsmith's version": __version__,
@@ -35,7 +35,7 @@ def describe_job(plan: Plan) -> dict[str, Any]:
 
 
 class Journal:
-    """An entry that is lost or torn only means that its file is written again, so entries are not synced."""
+    """Records finished files. Entries are not synced, since losing one only means writing its file again."""
 
     def __init__(self, stage: Stage, plan: Plan, intent: Mapping[str, Any]) -> None:
         self._stage, self._intent, self._key = stage, intent, digest(intent)
@@ -44,15 +44,15 @@ class Journal:
         self._begun = False
         self._worth_keeping = False
 
-    def receipts(self, names: Iterable[str]) -> dict[str, Receipt]:
-        """For those of the files that an earlier run with the same intent finished."""
-        entries = (self._read(self._entry(name)) for name in names) if self._earlier == self._intent else ()
+    def read_receipts(self, names: Iterable[str]) -> dict[str, Receipt]:
+        """Return the receipts of those files that an earlier run of the same job finished."""
+        entries = (self._read(self._name_entry(name)) for name in names) if self._earlier == self._intent else ()
         return {entry["name"]: Receipt(**entry) for entry in entries if entry}
 
     def begin(self) -> dict[str, Receipt]:
         """Tell the user what was left over, and return the files that need not be written again."""
         stage, options = self._stage, self._options
-        finished = {name: r for name, r in self.receipts(self._names).items() if stage.size_of(name) == r.size}
+        finished = {name: r for name, r in self.read_receipts(self._names).items() if stage.read_size(name) == r.size}
         share = f"{len(finished):,} of {pluralise(len(self._names), 'file')}"
         if self._earlier and self._earlier != self._intent:
             changed = [key for key, value in self._intent.items() if self._earlier.get(key) != value]
@@ -71,14 +71,14 @@ class Journal:
 
     def record(self, receipt: Receipt) -> None:
         if self._options.sync:  # or else a power cut could leave a recorded file full of zeros
-            self._stage.write_entry(self._entry(receipt.name), json.dumps(receipt._asdict()).encode())
+            self._stage.write_entry(self._name_entry(receipt.name), json.dumps(receipt._asdict()).encode())
             self._worth_keeping |= self._options.resume
 
     def check_still_ours(self, receipts: Iterable[Receipt]) -> None:
-        """Object storage has no locks, and a shared disk may lose what a worker wrote."""
+        """Refuse to publish if another run has taken over the stage, or a finished file has been lost."""
         if self._read(INTENT) != self._intent:
             raise WeightsmithError("Another run has taken over the output, so this one published nothing.")
-        if lost := [receipt.name for receipt in receipts if self._stage.size_of(receipt.name) != receipt.size]:
+        if lost := [receipt.name for receipt in receipts if self._stage.read_size(receipt.name) != receipt.size]:
             raise WeightsmithError(f"Finished files are gone or cut short: {abridge(lost)}. Nothing was published.")
 
     def abandon(self, failure: BaseException) -> None:
@@ -92,7 +92,7 @@ class Journal:
         elif not (self._options.resume or self._earlier == self._intent):
             self._stage.clear()
 
-    def _entry(self, name: str) -> str:
+    def _name_entry(self, name: str) -> str:
         return f"{digest((self._key, name))}.json"
 
     def _read(self, entry: str) -> Any:

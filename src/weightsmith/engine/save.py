@@ -63,11 +63,11 @@ def _open_destination(output: str, plan: Plan) -> Destination:
 
 def _write(plan: Plan, destination: Destination, progress: Progress | None) -> dict[str, Receipt]:
     intent, planned = describe_job(plan), [file.name for file in plan.files]
-    with destination.staging(digest(intent)) as stage:
+    with destination.open_stage(digest(intent)) as stage:
         journal = Journal(stage, plan, intent)
         if stage.recover():
             notify("an earlier run was stopped while it moved its result into place; that is now done")
-            receipts = journal.receipts([*planned, RECORD])
+            receipts = journal.read_receipts([*planned, RECORD])
             stage.clear()
             if plan.options.resume and receipts.keys() >= set(planned):
                 return receipts
@@ -76,7 +76,7 @@ def _write(plan: Plan, destination: Destination, progress: Progress | None) -> d
             with workers(plan.options.threads):
                 check_something_changes(plan.checkpoint)
                 receipts = journal.begin()
-                destination.check_space(sum(file.size for file in plan.files if stage.size_of(file.name) is None))
+                destination.check_space(sum(file.size for file in plan.files if stage.read_size(file.name) is None))
                 receipts = _fill(plan, stage, journal, receipts, progress)
             for source in plan.sources:
                 source.check_unchanged()
@@ -94,7 +94,7 @@ def _write(plan: Plan, destination: Destination, progress: Progress | None) -> d
 def _fill(
     plan: Plan, stage: Stage, journal: Journal, finished: Mapping[str, Receipt], progress: Progress | None
 ) -> dict[str, Receipt]:
-    """Write what is not finished. The receipts come back in the plan's order, whatever order the work took."""
+    """Write the files that are not finished, and return the receipts of all files in the plan's order."""
     receipts, total = dict(finished), plan.size
     written = sum(receipt.size for receipt in finished.values())
 

@@ -27,7 +27,7 @@ def write_file(file: OutputFile, stage: Stage, count: Count) -> Receipt:
         size += more
         count(more)
 
-    with closing(Renderer(stage.scratch)) as render, stage.writing(file, on_written) as sink:
+    with closing(Renderer(stage.scratch)) as render, stage.open_sink(file, on_written) as sink:
         file.write(sink, render)
     return Receipt(file.name, size, float(render.rounding.update), float(render.rounding.error))
 

@@ -52,7 +52,7 @@ def _open_cached(label: str, path: str, url: str) -> CachedFile:
 
 
 class HubFolder(Folder):
-    """Pinned to one commit. A file is downloaded when it is first asked for, or else streamed."""
+    """One commit of a repository. Its files are streamed, or downloaded when they are first asked for."""
 
     path: Path
 
@@ -90,15 +90,15 @@ class HubFolder(Folder):
             return self._streamed(name)
         label = f"{self.label}/{name}"
         with _explain_errors(label):
-            return _open_cached(label, hub.hf_hub_download(self.name, name, revision=self.commit), self._url(name))
+            return _open_cached(label, hub.hf_hub_download(self.name, name, revision=self.commit), self._make_url(name))
 
     def _open_in_place(self, name: str, cancelled: Event) -> Source:
         label, cached = f"{self.label}/{name}", hub.try_to_load_from_cache(self.name, name, revision=self.commit)
         if isinstance(cached, str):
-            return _open_cached(label, cached, self._url(name))
-        return open_hub_file(label, self._url(name), cancelled)
+            return _open_cached(label, cached, self._make_url(name))
+        return open_hub_file(label, self._make_url(name), cancelled)
 
-    def _url(self, name: str) -> str:
+    def _make_url(self, name: str) -> str:
         return hub.hf_hub_url(self.name, name, revision=self.commit)
 
 

@@ -19,7 +19,7 @@ READS_AHEAD = 4
 
 @dataclass(frozen=True)
 class LocalFile(Source):
-    """Opened anew for each read: that needs no `pread`, no lock, and no handle per shard."""
+    """A file on disk. Each read opens it anew, which needs no `pread`, no lock, and no handle per shard."""
 
     path: str
     modified: int
@@ -33,7 +33,7 @@ class LocalFile(Source):
             rest = data.data
             while rest:
                 if not (count := file.readinto(rest)):
-                    raise self.changed()
+                    raise self.make_changed_error()
                 rest = rest[count:]
         return data
 
@@ -47,11 +47,11 @@ class LocalFile(Source):
     def check_unchanged(self) -> None:
         status = os.stat(self.path)
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
-            raise self.changed()
+            raise self.make_changed_error()
 
 
 def _read_ahead(descriptor: int, offset: int, size: int) -> None:
-    """Keep the disk busy while the threads compute. The OS cannot see a pattern in reads that each open the file."""
+    """Ask the OS to read ahead, since it sees no pattern in reads that each open the file."""
     if sys.platform == "linux":
         with suppress(OSError):
             os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)

@@ -30,7 +30,7 @@ def streaming(enabled: bool = True) -> Iterator[None]:
 
 
 def is_in_bucket(location: str) -> bool:
-    """Any other address is refused, since as a path it would quietly name a local folder."""
+    """Tell whether a location is in S3, and refuse other URLs, which as paths would name local folders."""
     if location.startswith(BUCKET_SCHEME) and location.removeprefix(BUCKET_SCHEME)[:1].isalnum():
         return True
     if re.match(r"[a-z][a-z\d+]+://|s3:/", location, re.IGNORECASE):
@@ -41,7 +41,7 @@ def is_in_bucket(location: str) -> bool:
 
 
 def locate(location: str | os.PathLike[str], *, stream: bool = False) -> tuple[Folder, str | None]:
-    """The folder, and the name of one file in it when the user pointed at a file."""
+    """Find a location's folder, and the name of the file in it if the location is a file."""
     text = os.fspath(location)
     path = Path(os.path.expanduser(text))
     if not text:

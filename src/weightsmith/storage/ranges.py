@@ -38,7 +38,7 @@ _redirects: dict[str, str] = {}
 
 @dataclass(frozen=True)
 class HubFile(RemoteFile):
-    """Its address names a commit, so its bytes never change."""
+    """A file on the Hub. Its address names a commit, so its bytes never change."""
 
     def download(self, offset: int, size: int, cancelled: Event) -> Bytes:
         return _Transfer(self.label, self.url, offset, size, self.size, cancelled).run()
@@ -50,7 +50,7 @@ def open_hub_file(label: str, url: str, cancelled: Event) -> HubFile:
     return HubFile(label, transfer.total or 0, url, opening)
 
 
-class _SetbackError(Exception):
+class _TransientError(Exception):
     def __init__(self, reason: str, pause: float = 0) -> None:
         self.reason, self.pause = reason, pause
 
@@ -69,16 +69,16 @@ class _Transfer:
                 return self.data
             except WeightsmithError as error:
                 raise WeightsmithError(f"Cannot stream {self.label}: {error}") from None
-            except _SetbackError as error:
-                setback = error
+            except _TransientError as error:
+                failure = error
             except (urllib3.exceptions.HTTPError, OSError) as error:
-                setback = _SetbackError(f"the connection failed ({error})")
+                failure = _TransientError(f"the connection failed ({error})")
             _redirects.pop(self.url, None)
             if self.received > before:
                 pauses = iter(PAUSES)
-            if (pause := next(pauses, None)) is None or setback.pause > LONGEST_PAUSE:
-                raise WeightsmithError(f"Gave up streaming {self.label}: {setback.reason}. Try again later.")
-            self.cancelled.wait(max(pause, setback.pause))
+            if (pause := next(pauses, None)) is None or failure.pause > LONGEST_PAUSE:
+                raise WeightsmithError(f"Gave up streaming {self.label}: {failure.reason}. Try again later.")
+            self.cancelled.wait(max(pause, failure.pause))
         raise WeightsmithError(f"Streaming {self.label} was stopped.")
 
     def _request(self) -> None:
@@ -111,7 +111,7 @@ class _Transfer:
             token=None if origin == urlsplit(self.url)[:2] else False, library_name="weightsmith"
         )
         headers |= {"Range": f"bytes={start}-{self.offset + self.data.size - 1}", "Accept-Encoding": "identity"}
-        return _connections(*origin).request(
+        return _open_pool(*origin).request(
             "GET", url, headers=headers, redirect=False, preload_content=False, decode_content=False
         )
 
@@ -125,11 +125,11 @@ class _Transfer:
         elif (match := re.fullmatch(r"bytes (\d+)-\d+/(\d+)", stated)) and int(match[1]) == start:
             total = int(match[2])
         else:
-            raise _SetbackError(f"the server sent {stated or 'no range'} when asked for byte {start} onward")
+            raise _TransientError(f"the server sent {stated or 'no range'} when asked for byte {start} onward")
         if response.headers.get("Content-Encoding", "identity") != "identity":
             raise WeightsmithError("the server compresses it, so ranges cannot be trusted. Run without `stream`.")
         if self.total not in (None, total):
-            raise _SetbackError(f"the server gave its size as {self.total:,} bytes, and then as {total:,}")
+            raise _TransientError(f"the server gave its size as {self.total:,} bytes, and then as {total:,}")
         self.data, self.total = self.data[: total - self.offset], total
 
     def _receive(self, response: Response) -> None:
@@ -139,12 +139,12 @@ class _Transfer:
             self.data.data[self.received : self.received + len(chunk)] = chunk
             self.received += len(chunk)
         if self.received < self.data.size:
-            raise _SetbackError("the server's answer was cut short")
+            raise _TransientError("the server's answer was cut short")
 
 
 @cache
-def _connections(scheme: str, host: str) -> urllib3.PoolManager:
-    """With the system's certificates and proxy, as the Hub's client has them."""
+def _open_pool(scheme: str, host: str) -> urllib3.PoolManager:
+    """Open a connection pool with the system's certificates and proxy, as the Hub's client does."""
     context, timeout = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT), constants.HF_HUB_DOWNLOAD_TIMEOUT
     settings: dict[str, Any] = {
         "ssl_context": context,
@@ -163,13 +163,13 @@ def _check_status(response: Response, may_have_expired: bool) -> None:
     if (status := response.status) in (200, 206):
         return
     if status in PASSING_STATUSES or may_have_expired:
-        raise _SetbackError(f"the server answered with status {status}", _read_retry_delay(response))
-    advice = " If it is gated or private, accept its terms and log in with `hf auth login`." * (status in (401, 403))
+        raise _TransientError(f"the server answered with status {status}", _read_retry_delay(response))
+    advice = " If it is gated or private, accept its terms and run `hf auth login`." if status in (401, 403) else ""
     raise WeightsmithError(f"the server answered with status {status}.{advice}")
 
 
 def _read_retry_delay(response: Response) -> float:
-    """`Retry-After` holds seconds or a date. The Hub's own limits come as `RateLimit: "api";r=0;t=55`."""
+    """Read the seconds to wait from `Retry-After` (seconds or a date), or from `RateLimit: "api";r=0;t=55`."""
     after = response.headers.get("Retry-After", "").strip()
     if after.isdigit():
         return int(after)

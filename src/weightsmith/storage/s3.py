@@ -24,8 +24,8 @@ PART, MOST_PARTS, PARTS_IN_FLIGHT = 16 << 20, 10_000, 4
 
 @contextmanager
 def connect(url: str) -> Iterator[Any]:
-    """The fsspec file system, with its failures put into words."""
-    store = _store(tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))))
+    """Yield the fsspec file system, and turn its failures into errors that say what to check."""
+    store = _open_store(tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))))
     try:
         yield store
     except WeightsmithError:
@@ -36,14 +36,14 @@ def connect(url: str) -> Iterator[Any]:
 
 
 @lru_cache(maxsize=1)
-def _store(_settings: object) -> Any:
+def _open_store(_settings: object) -> Any:
     settings = {"max_pool_connections": 2 * CONNECTIONS + PARTS_IN_FLIGHT}
     s3fs = import_extra("s3fs", "s3", BUCKET_SCHEME)
     return s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=settings)
 
 
 def list_objects(url: str, deep: bool = True) -> dict[str, dict[str, Any]]:
-    """What lies under a prefix, by relative name."""
+    """List the objects under a prefix, by relative name."""
     bucket, _, key = url.removeprefix(BUCKET_SCHEME).partition("/")
     prefix, found = f"{key}/" if key else "", dict[str, Any]()
     request = {"Bucket": bucket, "Prefix": prefix} | ({} if deep else {"Delimiter": "/"})
@@ -57,7 +57,7 @@ def list_objects(url: str, deep: bool = True) -> dict[str, dict[str, Any]]:
 
 
 def head_object(url: str) -> dict[str, Any] | None:
-    """Of one object."""
+    """Return an object's metadata, or None if there is no such object."""
     with connect(url) as store, suppress(FileNotFoundError):
         bucket, key, _ = store.split_path(url)
         return dict(store.call_s3("head_object", Bucket=bucket, Key=key)) if key else None
@@ -78,14 +78,14 @@ class S3File(RemoteFile):
 
     def check_unchanged(self) -> None:
         if (head_object(self.url) or {}).get("ETag") != self.etag:
-            raise self.changed()
+            raise self.make_changed_error()
 
 
 class S3Folder(Folder):
     def __init__(self, url: str, deep: bool = True) -> None:
         self.label, self.name = url, url.rpartition("/")[2]
         self._objects = list_objects(url, deep)
-        self.names = sorted(filter(_is_in_sight, self._objects))
+        self.names = sorted(filter(_is_listed, self._objects))
         self._opener = Opener(self.names, self._open)
 
     def file(self, name: str) -> Source:
@@ -99,8 +99,8 @@ class S3Folder(Folder):
         return S3File(url, size, url, opening.tobytes(), etag)
 
 
-def _is_in_sight(name: str) -> bool:
-    """As on a disk. A key may also hold parts that would lead out of a folder."""
+def _is_listed(name: str) -> bool:
+    """Tell whether a folder on disk would list this key: not hidden, too deep, or leading out of the folder."""
     *folders, _ = parts = name.split("/")
     hidden = any(folder.startswith(".") for folder in folders)
     return len(folders) <= DEEPEST_SUBFOLDER and not hidden and all(parts) and "\\" not in name
@@ -155,7 +155,7 @@ class Upload:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        """The parts of a failed upload are left to the owner of the prefix, who must see to a killed one's anyway."""
+        """Complete the upload. The parts of a failed one are left for `abort_uploads`, like those of a killed run."""
         with self._pool:
             if failure:
                 return
@@ -169,7 +169,7 @@ class Upload:
 
 
 def abort_uploads(url: str) -> None:
-    """Unfinished uploads under a prefix are invisible, but are paid for."""
+    """Abort the unfinished uploads under a prefix, which are invisible but are billed."""
     with connect(url) as store, suppress(OSError):  # it takes a permission of its own
         bucket, key, _ = store.split_path(url)
         for upload in store.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{key}/").get("Uploads", ()):

@@ -18,7 +18,7 @@ Bytes = NDArray[np.uint8]
 
 
 class InputChangedError(WeightsmithError):
-    """Whatever has been computed from the file may be wrong."""
+    """An input changed while it was in use, so whatever has been computed from it may be wrong."""
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,21 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, offset: int, size: int) -> Bytes:
-        """Exactly these bytes, in a new array."""
+        """Read exactly these bytes into a new array."""
 
     def view(self, offset: int, size: int) -> Bytes:
-        """Like `read`, for a caller that picks out a few of the bytes and drops the array."""
+        """Read as `read` does, for a caller that picks out a few of the bytes and drops the array."""
         return self.read(offset, size)
 
     @property
     def identity(self) -> str:
-        """Differs when the bytes may differ, also from one run to the next."""
+        """A text that changes whenever the bytes may have changed, also from one run to the next."""
         return repr([getattr(self, field.name) for field in fields(self) if field.compare])
 
     def check_unchanged(self) -> None:  # noqa: B027  (most sources cannot change)
         """Refuse if the file is no longer the one that was opened."""
 
-    def changed(self) -> InputChangedError:
+    def make_changed_error(self) -> InputChangedError:
         return InputChangedError(
             f"{self.label} changed after it was opened. Wait until it is fully written, then run again."
         )

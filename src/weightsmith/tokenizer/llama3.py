@@ -60,7 +60,7 @@ def _read_ranks(ranks: Source) -> dict[str, int]:
 
 
 def _list_special_tokens(first_id: int, listed: Any) -> list[str]:
-    """The release's own, under the names that the settings give them where they do."""
+    """List Llama 3's special tokens, renamed where the tokenizer's settings rename them."""
     reserved = (f"reserved_special_token_{number}" for number in range(SPECIAL_COUNT))
     usual = [f"<|{_NAMED.get(index) or next(reserved)}|>" for index in range(SPECIAL_COUNT)]
     given = (listed.get(str(first_id + index)) if isinstance(listed, dict) else None for index in range(SPECIAL_COUNT))
