@@ -1,6 +1,5 @@
-"""The public API and the flags. A release may add to interface.json, but never change or remove what is there."""
+"""The public API, the flags and the JSON. A change may add to them, but must keep all that interface.json pins."""
 
-import dataclasses
 import inspect
 import os
 import re
@@ -9,15 +8,26 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 
 import weightsmith as ws
 from support.cli import PROGRAM, cli
+from support.interface import (
+    INTERFACE,
+    RUNS,
+    describe_declarations,
+    describe_flags,
+    describe_members,
+    describe_parameters,
+    describe_results,
+    find_interface_breaks,
+    list_commands,
+    list_functions,
+    write_inputs,
+)
 from support.models import read_json
-from weightsmith.cli import legacy
-from weightsmith.cli.app import build_app
 
 ROOT = Path(__file__).parent.parent
+COMMANDS = [words for words, command in list_commands().items() if not hasattr(command, "commands")]
 
 
 def signature(function):
@@ -26,39 +36,104 @@ def signature(function):
     return str(plain.replace(parameters=parameters, return_annotation=plain.empty))
 
 
-def commands(command, words=()):
-    if hasattr(command, "commands"):
-        return {k: v for name, inner in command.commands.items() for k, v in commands(inner, (*words, name)).items()}
-    return {" ".join(words): ["/".join(p.opts + p.secondary_opts) for p in command.params]}
+def test_nothing_pinned_is_gone_or_changed():
+    assert not find_interface_breaks(read_json(INTERFACE), describe_declarations() | describe_results())
 
 
-def members(kind):
-    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    return fields + [name for name in vars(kind) if not name.startswith("_")]
+@pytest.mark.parametrize(
+    ("replacement", "finding"),
+    [
+        (lambda tuned, *, base, rank, exclude=(), more=None: None, None),
+        (lambda tuned, more=None, *, rank, base, exclude=(): None, None),
+        (lambda tuned, *, base, rank, exclude=(), more: None, "more is new and required"),
+        (lambda tuned, *, base, rank: None, "exclude is gone"),
+        (lambda tuned, *, base, rank, exclude=None: None, "exclude/default was"),
+        (lambda more=None, tuned=None, *, base, rank, exclude=(): None, "tuned/place was"),
+        (lambda *, tuned, base, rank, exclude=(): None, "tuned/kind was"),
+    ],
+)
+def test_the_guard_judges_signatures(replacement, finding):
+    check_finding("function extract_adapter", describe_parameters(replacement), finding)
 
 
-def interface():
-    functions = {name: getattr(ws, name) for name in ws.__all__ if inspect.isfunction(getattr(ws, name))}
-    return {
-        "names": ws.__all__,
-        "functions": {name: signature(f) for name, f in (functions | {"Model.save": ws.Model.save}).items()},
-        "members": {kind.__name__: members(kind) for kind in (ws.Model, ws.Report)},
-        "commands": commands(typer.main.get_command(build_app())),
-        "old flags": {" ".join(words): " ".join(sorted(flags)) for words, flags in legacy._FLAGS.items()},
-    }
+@pytest.mark.parametrize(
+    ("change", "finding"),
+    [
+        (lambda flags: flags["--json"].opts.append("-J"), None),
+        (lambda flags: flags["--quiet"].opts.remove("-q"), "-q is gone"),
+        (lambda flags: setattr(flags["--tolerance"], "default", 0.1), "--tolerance/default was"),
+        (lambda flags: flags["--threads"].opts.append("--tolerance"), "--tolerance/type/float is gone"),
+        (lambda flags: vars(flags["--html"]).update(opts=["--html", "--page"], required=True), "--page is new and"),
+    ],
+)
+def test_the_guard_judges_flags(change, finding):
+    command = list_commands()["diff"]
+    change({parameter.opts[0]: parameter for parameter in command.params})
+    check_finding("command diff", describe_flags(command), finding)
 
 
-def test_the_interface_is_as_pinned():
-    assert interface() == read_json(ROOT / "tests/interface.json")
+@pytest.mark.parametrize(
+    ("change", "finding"),
+    [
+        (lambda report: report.update(more=1), None),
+        (lambda report: report.update(size=str(report["size"])), ".size/int is gone"),
+        (lambda report: [note.pop("warning") for note in report["notes"]], ".notes[].warning is gone"),
+    ],
+)
+def test_the_guard_judges_json(change, finding):
+    write_inputs()
+    change(report := cli(*RUNS["calc"][0].split(), "--json").json)
+    check_finding("JSON of calc", describe_members(report), finding)
+
+
+def check_finding(section, actual, finding):
+    breaks = find_interface_breaks({section: read_json(INTERFACE)[section]}, {section: actual})
+    assert any(finding in text for text in breaks) if finding else not breaks, breaks
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("--version", 0),
+        ("-h", 0),
+        ("convert base -o out", 0),
+        ("inspect broken", 0),  # although it has problems
+        ("diff base base", 0),
+        ("verify base", 0),
+        ("diff base chat", 1),
+        ("verify other", 1),
+        ("convert base -o chat", 2),
+        ("convert base --no-such-flag", 2),
+        ("inspect ./absent", 2),
+        ("diff base ./absent", 2),
+        ("verify ./absent", 2),
+    ],
+)
+def test_the_exit_status(line, status):
+    write_inputs()
+    assert cli(*line.split()).status == status
+
+
+def test_the_exit_status_after_ctrl_c(monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    write_inputs()
+    monkeypatch.setattr(ws.Model, "save", interrupt)
+    assert cli("convert", "base", "-o", "out").status == 130
+
+
+def test_the_process_ends_with_the_status():
+    assert subprocess.run([*PROGRAM, "inspect", "./absent"], capture_output=True).returncode == 2
 
 
 def test_the_manual_gives_every_signature():
     page = (ROOT / "docs/python-api.md").read_text(encoding="utf-8")
-    for name, parameters in interface()["functions"].items():
-        assert name.removeprefix("Model.") + parameters.replace("self, ", "").replace("'", '"') in page
+    for name, function in list_functions().items():
+        assert name.removeprefix("Model.") + signature(function).replace("self, ", "").replace("'", '"') in page
 
 
-@pytest.mark.parametrize("command", interface()["commands"])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_help_shows_no_old_flag(command):
     outcome = cli(*command.split(), "--help")
     assert outcome.status == 0 and "--help" in outcome.out
