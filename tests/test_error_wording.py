@@ -69,4 +69,5 @@ def test_no_error_of_the_library_names_a_flag_or_an_argument_that_does_not_exist
     texts = list(list_error_texts())
     assert len(texts) > 300
     assert not [text for text in texts if re.search(r"(?<!\w)--[a-z]", re.sub(r"`weightsmith [^`]*`?", "", text))]
-    assert {name for text in texts for name in re.findall(r"`([a-z_]+)=", text)} <= arguments
+    named = {name for text in texts for name in re.findall(r"`([a-z_]+)=", text)}
+    assert named - arguments == {"merge_tensor_parallel"}  # an argument of PaddleNLP's
