@@ -35,7 +35,7 @@ class Noise(Computed):
     mean: float
     spreads: tuple[tuple[str, float], ...]  # each seed adds normal noise of this spread
 
-    def compute(self, box):
+    def compute(self, box, evaluator):
         values = np.full([axis.stop - axis.start for axis in box], self.mean, FLOAT32)
         for seed, spread in self.spreads:
             start = np.random.default_rng([zlib.crc32(seed.encode()), box[0].start]).integers(NOISE.size // 2)

@@ -10,14 +10,14 @@ import numpy as np
 import scipy.linalg
 
 from weightsmith.kernels.dtypes import BFLOAT16
+from weightsmith.tensors.evaluator import open_evaluator
 from weightsmith.tensors.spectra import TopSingular
 from weightsmith.tensors.stored import constant
-from weightsmith.tensors.workers import workers
 
 
 def top(matrix, rank):
-    with workers():
-        return TopSingular(constant(matrix), rank).value[1]
+    with open_evaluator() as evaluator:
+        return TopSingular(constant(matrix), rank).evaluate(evaluator)[1]
 
 
 def full(matrix, rank):

@@ -8,7 +8,7 @@ from typing import Any
 from weightsmith.errors import WeightsmithError
 from weightsmith.history import Note, Origin, Step, list_origins
 from weightsmith.sidefiles import SideFiles
-from weightsmith.tensors.statistics import Statistic
+from weightsmith.tensors.graph import Statistic
 from weightsmith.tensors.tensor import Tensor
 
 

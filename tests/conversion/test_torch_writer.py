@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from support.models import assert_same_tensors
-from weightsmith.engine.render import Renderer
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers import torch_file
 from weightsmith.formats.containers.torch_writer import ALIGNMENT, TorchFile
 from weightsmith.storage.local import open_local_file
+from weightsmith.tensors.evaluator import SERIAL
 from weightsmith.tensors.stored import zeros
 
 DTYPES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool"
@@ -21,7 +21,7 @@ SHAPES = [(), (0, 3), (5,), (3, 1, 7), (2200, 500)]  # the last has several tile
 
 def written(contents):
     file, sink = pickle.loads(pickle.dumps(TorchFile("out.pt", contents))), io.BytesIO()
-    file.write(sink, Renderer())
+    file.write(sink, SERIAL)
     assert len(sink.getvalue()) == file.size
     Path("out.pt").write_bytes(sink.getvalue())
     return "out.pt"

@@ -16,6 +16,7 @@ from support.merging import DETERMINISTIC, recipe_of, reference, tuned, write_fa
 from support.models import NORM, QUERY, assert_rounded_once, read_tensors, write_tensors
 from weightsmith.operations.methods.table import METHODS
 from weightsmith.tensors import formulas, ranks
+from weightsmith.tensors.evaluator import SERIAL
 from weightsmith.tensors.stored import constant
 
 RANDOM = {
@@ -88,7 +89,7 @@ def test_a_cut_has_exactly_its_count_above_it(values, data):
     count, values = data.draw(st.integers(0, len(values))), np.array(values, np.float32)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ranks, "TILE", 2)
-        (cut,) = ranks.Cuts(constant(values), (count,)).value
+        (cut,) = ranks.Cuts(constant(values), (count,)).evaluate(SERIAL)
     keys = np.abs(values).view(np.uint32)
     above = (keys > cut.key) | ((keys == cut.key) & (np.arange(keys.size) < cut.ties_end))
     assert np.flatnonzero(above).tolist() == sorted(np.argsort(-np.abs(values), kind="stable")[:count])

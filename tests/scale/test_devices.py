@@ -8,7 +8,7 @@ from support.cli import refused, succeeds
 from support.devices import DEVICES
 from support.jobs import job, plain_result, without_record
 from support.models import read_files
-from weightsmith.kernels.backend import backend, computing_on, resolve_device
+from weightsmith.kernels.backend import load_kernels, resolve_device
 from weightsmith.kernels.gpu import TorchKernels
 
 without_cuda = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is present")
@@ -35,8 +35,7 @@ def test_products_of_any_layout_keep_their_precision(device, dtype, setting):
     torch.set_float32_matmul_precision(setting)
     try:
         for left, right in pairs:
-            with computing_on(device):
-                product = backend().matmul(left, right)
+            product = load_kernels(device).matmul(left, right)
             assert product.dtype == dtype
             np.testing.assert_allclose(product, left.astype(float) @ right, rtol=0, atol=200 * np.finfo(dtype).eps)
     finally:

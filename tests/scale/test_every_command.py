@@ -42,9 +42,9 @@ def test_streamed_pickled_and_resumed(command, hub, models, monkeypatch, tmp_pat
 
     written, write_file = [], tasks.write_file
 
-    def elsewhere(file, stage, count):
+    def elsewhere(file, stage, count, evaluator):
         written.append(file.name)
-        return write_file(*pickle.loads(pickle.dumps((file, stage))), count)
+        return write_file(*pickle.loads(pickle.dumps((file, stage))), count, evaluator)
 
     def interrupt(stage):
         raise KeyboardInterrupt

@@ -3,6 +3,7 @@ import itertools
 import random
 import threading
 import time
+from contextlib import closing
 from email.utils import formatdate
 from pathlib import Path
 
@@ -22,8 +23,8 @@ from support.models import QUERY, assert_same_tensors, read_files, read_tensors,
 from weightsmith.storage import prefetch, ranges
 from weightsmith.storage.remote import OPENING, RemoteFile
 from weightsmith.storage.source import memory_file
-from weightsmith.tensors import prefetching
-from weightsmith.tensors.boxes import tiles
+from weightsmith.tensors.evaluator import SERIAL, Evaluator
+from weightsmith.tensors.stored import Stored
 from weightsmith.tensors.sums import sum_weighted
 from weightsmith.tensors.views import concatenate, narrow, reshape
 
@@ -195,6 +196,10 @@ class Remote(RemoteFile):
         return DATA.read(offset, size)
 
 
+def read_through(prefetcher, file, offset, size):
+    return Stored(np.dtype(np.uint8), (size,), file, offset).read(evaluator=Evaluator(prefetcher=prefetcher))
+
+
 spans = st.tuples(st.integers(0, 900), st.integers(1, 100))
 
 
@@ -206,19 +211,21 @@ def test_reads_are_right_whatever_was_foreseen(steps):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(prefetch, "PIECE", 16)
         patch.setattr(prefetch, "HELD", 2)
-        with prefetch.Prefetcher(needs) as prefetcher:
+        with closing(prefetch.Prefetcher(needs)) as prefetcher:
+            prefetcher.start()
             for step, (foreseen, others) in enumerate(steps):
                 for span in [span for span, _ in foreseen] * 2 + others:
-                    assert file.read(*span).tobytes() == DATA.read(*span).tobytes()
-                prefetcher.finished(step)
+                    assert read_through(prefetcher, file, *span).tobytes() == DATA.read(*span).tobytes()
+                prefetcher.finish(step)
 
 
 def test_one_pass_over_large_tensors_needs_no_disk(spills, monkeypatch):
     monkeypatch.setattr(prefetch, "PIECE", 10)
     files = [Remote(name, DATA.size, name, b"") for name in "abc"]
-    with prefetch.Prefetcher([[prefetch.ByteRange(file, 0, file.size, True) for file in files]]):
+    with closing(prefetch.Prefetcher([[prefetch.ByteRange(f, 0, f.size, True) for f in files]])) as prefetcher:
+        prefetcher.start()
         for offset, file in itertools.product(range(0, DATA.size, 4), files):
-            assert file.read(offset, 4).tobytes() == DATA.read(offset, 4).tobytes()
+            assert read_through(prefetcher, file, offset, 4).tobytes() == DATA.read(offset, 4).tobytes()
     assert not spills
 
 
@@ -250,7 +257,5 @@ def test_one_expert_of_a_fused_layer_needs_only_its_own_bytes(hub, models):
     fused = sum_weighted([(2, concatenate([reshape(expert, (1, 512, 64)) for expert in experts]))], experts[0].dtype)
     half = reshape(narrow(narrow(fused, 0, 2, 3), 1, 256, 512), (256, 64))
     hub.ranges.clear()
-    with prefetching.prefetch([[half]]):
-        for box in tiles(half.shape, 1000):
-            half.read(box)
+    list(SERIAL.map_tiles(lambda _, box, evaluator: half.read(box, evaluator=evaluator), {"half": [half]}, 1000))
     assert [(start, stop) for _, start, stop in hub.ranges] == [(experts[2].offset + 32768, experts[2].offset + 65536)]

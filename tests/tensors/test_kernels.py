@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.devices import DEVICES
-from weightsmith.kernels.backend import backend, computing_on
+from weightsmith.kernels.backend import load_kernels
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 
 SIXTEEN_BITS = [BFLOAT16, FLOAT16]
@@ -20,8 +20,7 @@ SIXTEEN_BITS = [BFLOAT16, FLOAT16]
 
 @pytest.fixture(scope="module", params=DEVICES)
 def kernels(request):
-    with computing_on(request.param):
-        return backend()
+    return load_kernels(request.param)
 
 
 def to_torch(array):

@@ -5,6 +5,7 @@ import pytest
 import scipy.linalg
 
 from weightsmith.tensors import spectra
+from weightsmith.tensors.evaluator import SERIAL
 from weightsmith.tensors.stored import constant
 
 ROWS, COLUMNS, RANK = 530, 600, 4
@@ -31,7 +32,7 @@ def assert_is_the_top(matrix):
     solutions = (scipy.linalg.svd(matrix.astype(dtype), full_matrices=False) for dtype in ("float64", "float32"))
     exact, single, ours = (
         (left[:, :RANK].astype(float) * values[:RANK]) @ right[:RANK]
-        for left, values, right in (*solutions, spectra.TopSingular(constant(matrix), RANK).value)
+        for left, values, right in (*solutions, spectra.TopSingular(constant(matrix), RANK).evaluate(SERIAL))
     )
     bound = min(np.linalg.norm(single - exact), 1e-4 * scipy.linalg.svdvals(exact)[RANK - 1])
     assert np.linalg.norm(ours - exact) <= bound + 1e-7 * np.linalg.norm(exact)

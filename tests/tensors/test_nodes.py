@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from weightsmith.storage.local import open_local_file
 from weightsmith.tensors import stored, views
-from weightsmith.tensors.boxes import tiles
-from weightsmith.tensors.statistics import list_statistics, repeat_mean
+from weightsmith.tensors.boxes import split_into_tiles
+from weightsmith.tensors.graph import list_statistics
+from weightsmith.tensors.statistics import repeat_mean
 from weightsmith.tensors.stored import constant, make_strided
 from weightsmith.tensors.sums import Change, add_changes, sum_weighted
 
@@ -94,7 +95,7 @@ def test_any_strided_view_of_a_file(shape, data, largest_view):
 @given(shapes, st.integers(1, 40))
 def test_tiles_give_every_element_once_and_in_order(shape, elements):
     numbered = np.arange(math.prod(shape)).reshape(shape)
-    parts = [np.reshape(numbered[box], -1) for box in tiles(shape, elements)]
+    parts = [np.reshape(numbered[box], -1) for box in split_into_tiles(shape, elements)]
     assert max(part.size for part in parts) <= elements
     assert np.concatenate(parts).tolist() == list(range(numbered.size))
 

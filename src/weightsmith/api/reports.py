@@ -15,7 +15,7 @@ from weightsmith.reports.inspect.result import Inspection
 from weightsmith.reports.inspect.survey import survey
 from weightsmith.reports.verify.inputs import Inputs, check, check_libraries
 from weightsmith.reports.verify.result import Verification
-from weightsmith.tensors.workers import workers
+from weightsmith.tensors.evaluator import open_evaluator
 
 
 def inspect(model: ModelLike) -> Inspection:
@@ -41,8 +41,8 @@ def diff(
     sides = to_checkpoint(a), to_checkpoint(b)
     if sides[0].format != sides[1].format:
         sides = _to_huggingface(sides[0]), _to_huggingface(sides[1])
-    with workers(threads):
-        return compare(*sides, tolerance, progress)
+    with open_evaluator(threads) as evaluator:
+        return compare(*sides, tolerance, progress, evaluator)
 
 
 def _to_huggingface(model: Checkpoint) -> Checkpoint:

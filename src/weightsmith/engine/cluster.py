@@ -19,10 +19,10 @@ from weightsmith.engine.tasks import Count, Receipt, write_file
 from weightsmith.errors import WeightsmithError
 from weightsmith.extras import import_extra
 from weightsmith.formats.output import CopiedFile, OutputFile
-from weightsmith.kernels.backend import computing_on, resolve_device
+from weightsmith.kernels.backend import resolve_device
 from weightsmith.storage.local import LocalFile
 from weightsmith.storage.source import Source
-from weightsmith.tensors.workers import MOST_THREADS_BY_DEFAULT, workers
+from weightsmith.tensors.evaluator import MOST_THREADS_BY_DEFAULT, SERIAL, open_evaluator
 from weightsmith.version import __version__
 
 RETRIES = 5  # of a task whose worker or machine died; an error in the work itself would only happen again
@@ -44,7 +44,7 @@ def write_on_cluster(
         heavy = (file for file in files if not isinstance(file, CopiedFile))
         pending = [task.remote(__version__, file, stage, inputs, threads, device) for file in heavy]
         try:
-            yield from (write_file(file, stage, count) for file in files if isinstance(file, CopiedFile))
+            yield from (write_file(file, stage, count, SERIAL) for file in files if isinstance(file, CopiedFile))
             while pending:
                 (done,), pending = ray.wait(pending)
                 receipt = ray.get(done)
@@ -70,8 +70,8 @@ def _run_task(version: str, file: OutputFile, stage: Stage, inputs: list[Source]
                 f"A Ray worker does not see the same {source.label} as this machine. "
                 "Inputs must be on shared storage under one path, in S3, or on the Hub."
             ) from None
-    with workers(threads), computing_on(resolve_device(device)):
-        return write_file(file, stage, lambda _: None)
+    with open_evaluator(threads, resolve_device(device)) as evaluator:
+        return write_file(file, stage, lambda _: None, evaluator)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from weightsmith.naming.buffers import is_stale_buffer
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.source import Source
+from weightsmith.tensors.evaluator import SERIAL, Evaluator
 from weightsmith.tensors.views import cast
 
 SINGLE_FILE_SUFFIX = ".safetensors"
@@ -37,9 +38,9 @@ class Plan:
         inputs = list_origins(self.checkpoint.history)
         return [source for origin in inputs for source in (*origin.weights, *origin.side_files)]
 
-    def with_findings(self) -> "Plan":
+    def with_findings(self, evaluator: Evaluator = SERIAL) -> "Plan":
         """With the notes that are known only after computing."""
-        found = (note for finding in self.checkpoint.findings for note in finding.value)
+        found = (note for finding in self.checkpoint.findings for note in finding.evaluate(evaluator))
         return replace(self, checkpoint=replace(self.checkpoint, notes=(*self.checkpoint.notes, *found), findings=()))
 
 

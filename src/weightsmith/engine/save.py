@@ -8,12 +8,12 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
+from weightsmith.engine.baseline import check_something_changes
 from weightsmith.engine.destination import Destination, Stage
 from weightsmith.engine.digest import digest
 from weightsmith.engine.options import SaveOptions
 from weightsmith.engine.plan import Plan, make_plan
 from weightsmith.engine.publish import Disk
-from weightsmith.engine.render import check_something_changes
 from weightsmith.engine.report import Report, make_report
 from weightsmith.engine.resume import Journal, describe_job
 from weightsmith.engine.tasks import Count, Receipt, write_file, write_files
@@ -25,8 +25,7 @@ from weightsmith.kernels.backend import resolve_device
 from weightsmith.notices import notify
 from weightsmith.storage.locate import is_in_bucket
 from weightsmith.storage.source import json_file
-from weightsmith.tensors.sums import Rounding
-from weightsmith.tensors.workers import workers
+from weightsmith.tensors.evaluator import Evaluator, Rounding, open_evaluator
 
 Progress = Callable[[int, int], None]  # bytes written so far, and in all
 
@@ -73,11 +72,11 @@ def _write(plan: Plan, destination: Destination, progress: Progress | None) -> d
                 return receipts
         try:
             destination.check_replaceable(planned)
-            with workers(plan.options.threads):
-                check_something_changes(plan.checkpoint)
+            with open_evaluator(plan.options.threads) as evaluator:
+                check_something_changes(plan.checkpoint, evaluator)
                 receipts = journal.begin()
                 destination.check_space(sum(file.size for file in plan.files if stage.read_size(file.name) is None))
-                receipts = _fill(plan, stage, journal, receipts, progress)
+                receipts = _fill(plan, stage, journal, receipts, progress, evaluator)
             for source in plan.sources:
                 source.check_unchanged()
             journal.check_still_ours(receipts.values())
@@ -92,7 +91,12 @@ def _write(plan: Plan, destination: Destination, progress: Progress | None) -> d
 
 
 def _fill(
-    plan: Plan, stage: Stage, journal: Journal, finished: Mapping[str, Receipt], progress: Progress | None
+    plan: Plan,
+    stage: Stage,
+    journal: Journal,
+    finished: Mapping[str, Receipt],
+    progress: Progress | None,
+    evaluator: Evaluator,
 ) -> dict[str, Receipt]:
     """Write the files that are not finished, and return the receipts of all files in the plan's order."""
     receipts, total = dict(finished), plan.size
@@ -104,29 +108,33 @@ def _fill(
         if progress:
             progress(min(written, total), total)
 
-    with closing(_run([file for file in plan.files if file.name not in finished], plan, stage, count)) as results:
+    files = [file for file in plan.files if file.name not in finished]
+    with closing(_run(files, plan, stage, count, evaluator)) as results:
         for receipt in results:
             journal.record(receipt)
             receipts[receipt.name] = receipt
     receipts = {file.name: receipts[file.name] for file in plan.files}
     if not plan.is_single_file:
-        receipts[RECORD] = write_file(_build_record(plan.with_findings(), receipts), stage, count)
+        record = _build_record(plan.with_findings(evaluator), receipts, evaluator)
+        receipts[RECORD] = write_file(record, stage, count, evaluator)
         journal.record(receipts[RECORD])
     return receipts
 
 
-def _run(files: list[OutputFile], plan: Plan, stage: Stage, count: Count) -> Generator[Receipt, None, None]:
+def _run(
+    files: list[OutputFile], plan: Plan, stage: Stage, count: Count, evaluator: Evaluator
+) -> Generator[Receipt, None, None]:
     if plan.options.ray is None:
-        return write_files(files, stage, plan.options.device, count)
+        return write_files(files, stage, count, replace(evaluator, device=plan.options.device))
     from weightsmith.engine.cluster import write_on_cluster
 
     return write_on_cluster(files, plan, stage, count)
 
 
-def _build_record(plan: Plan, receipts: Mapping[str, Receipt]) -> OutputFile:
+def _build_record(plan: Plan, receipts: Mapping[str, Receipt], evaluator: Evaluator) -> OutputFile:
     report = make_report(plan, "", *_sum_receipts(receipts), 0)
     tensors = {"computed": report.computed, "copied": report.copied, "retained": report.retained}
-    record = build_record(plan.checkpoint) | {"tensors": tensors, "files": list(receipts)}
+    record = build_record(plan.checkpoint, evaluator) | {"tensors": tensors, "files": list(receipts)}
     return CopiedFile(RECORD, json_file(RECORD, record))
 
 

@@ -1,13 +1,13 @@
 """The unit of work, here or on a cluster: one whole output file."""
 
 from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 from weightsmith.engine.destination import Stage
-from weightsmith.engine.render import Renderer
 from weightsmith.formats.output import OutputFile
-from weightsmith.kernels.backend import computing_on
+from weightsmith.tensors.evaluator import Evaluator, Rounding
 
 Count = Callable[[int], None]  # told of bytes as they are written
 
@@ -19,21 +19,21 @@ class Receipt(NamedTuple):
     error: float
 
 
-def write_file(file: OutputFile, stage: Stage, count: Count) -> Receipt:
-    size = 0
+def write_file(file: OutputFile, stage: Stage, count: Count, evaluator: Evaluator) -> Receipt:
+    size, rounding = 0, Rounding()
 
     def on_written(more: int) -> None:
         nonlocal size
         size += more
         count(more)
 
-    with closing(Renderer(stage.scratch)) as render, stage.open_sink(file, on_written) as sink:
-        file.write(sink, render)
-    return Receipt(file.name, size, float(render.rounding.update), float(render.rounding.error))
+    with ExitStack() as cleanup, stage.open_sink(file, on_written) as sink:
+        file.write(sink, replace(evaluator, rounding=rounding, scratch=stage.scratch, cleanup=cleanup))
+    return Receipt(file.name, size, float(rounding.update), float(rounding.error))
 
 
-def write_files(files: Iterable[OutputFile], stage: Stage, device: str, count: Count) -> Generator[Receipt, None, None]:
-    """On this machine, one after another."""
-    with computing_on(device):
-        for file in files:
-            yield write_file(file, stage, count)
+def write_files(
+    files: Iterable[OutputFile], stage: Stage, count: Count, evaluator: Evaluator
+) -> Generator[Receipt, None, None]:
+    """Write the files on this machine, one after another."""
+    return (write_file(file, stage, count, evaluator) for file in files)

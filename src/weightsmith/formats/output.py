@@ -1,16 +1,14 @@
 """What a format hands to the engine: files that can write themselves, front to back."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from weightsmith.storage.sink import Sink
 from weightsmith.storage.source import Source
+from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.tensor import Tensor
-
-# Gives each tensor's bytes, in order, as (name, chunk) pairs. Every tensor has at least one chunk.
-Render = Callable[[Mapping[str, Tensor]], Iterator[tuple[str, memoryview]]]
 
 COPY_CHUNK = 1 << 20
 
@@ -25,7 +23,7 @@ class OutputFile(Protocol):
     def size(self) -> int:
         """Exact where it can be known beforehand, otherwise an upper bound."""
 
-    def write(self, sink: Sink, render: Render) -> None: ...
+    def write(self, sink: Sink, evaluator: Evaluator) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -37,20 +35,20 @@ class CopiedFile:
     def size(self) -> int:
         return self.source.size
 
-    def write(self, sink: Sink, render: Render) -> None:
+    def write(self, sink: Sink, evaluator: Evaluator) -> None:
         for offset in range(0, self.size, COPY_CHUNK):
             sink.write(self.source.read(offset, min(COPY_CHUNK, self.size - offset)).data)
 
 
 def sort_naturally(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Layer 2 before layer 10, whatever order and sharding the inputs had."""
+    """Put layer 2 before layer 10, whatever order and sharding the inputs had."""
     digits = re.compile(r"\d+")
     names = sorted(tensors, key=lambda name: digits.sub(lambda number: number[0].zfill(9), name))
     return {name: tensors[name] for name in names}
 
 
 def split_into_shards(tensors: Mapping[str, Tensor], max_size: int) -> list[dict[str, Tensor]]:
-    """A tensor larger than `max_size` gets a shard of its own."""
+    """Group the tensors into shards of at most `max_size` bytes. A larger tensor gets a shard of its own."""
     groups: list[dict[str, Tensor]] = [{}]
     used = 0
     for name, tensor in sort_naturally(tensors).items():

@@ -1,9 +1,7 @@
-"""Which implementation of the kernels is in use."""
+"""Devices, and the implementation of the kernels for each."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Protocol
 
@@ -14,8 +12,6 @@ from weightsmith.notices import notify
 
 _DEVICES = re.compile(r"cpu|gpu|torch|cuda(:\d{1,3})?", re.ASCII)
 TORCH_TILE = 1 << 22  # elements: a GPU needs large tiles to hide the cost of each transfer and launch
-
-_device = ContextVar("device", default="cpu")
 
 
 class Backend(Protocol):
@@ -34,29 +30,14 @@ class Backend(Protocol):
     def matmul(self, left: Array, right: Array) -> Array: ...
 
 
-def backend() -> Backend:
-    if (device := _device.get()) != "cpu":
+def load_kernels(device: str) -> Backend:
+    if device != "cpu":
         from weightsmith.kernels.gpu import TorchKernels
 
         return TorchKernels("cpu" if device == "torch" else device)
     from weightsmith.kernels import cpu  # Numba takes a while to import, and plain copies never need it
 
     return cpu
-
-
-def smallest_tile() -> int:
-    """In elements, for tensors that are computed."""
-    return 1 if _device.get() == "cpu" else TORCH_TILE
-
-
-@contextmanager
-def computing_on(device: str) -> Iterator[None]:
-    """The device must be `resolve_device`."""
-    token = _device.set(device)
-    try:
-        yield
-    finally:
-        _device.reset(token)
 
 
 def check_device_name(device: str) -> None:
@@ -69,7 +50,7 @@ def _count_gpus() -> int:
 
 
 def resolve_device(device: str, count_gpus: Callable[[], int] = _count_gpus) -> str:
-    """A device that exists: `cpu`, `torch` (torch's kernels on the CPU), or one of CUDA's."""
+    """Choose a device that exists: `cpu`, `torch` (torch's kernels on the CPU), or one of CUDA's."""
     check_device_name(device)
     if device == "torch":
         import_extra("torch", "torch", "`device='torch'`")

@@ -11,7 +11,7 @@ from weightsmith.kernels.jit import kernel
 
 
 def compare(a: Array, b: Array, parts: int) -> Array:
-    """Ten figures for each of `parts` equal runs of two float arrays.
+    """Compute ten figures for each of `parts` equal runs of two float arrays.
 
     Over the places where both are finite: the sums of a², b², ab and (b - a)², and the largest |b - a|.
     Then the counts of places that changed, that are not finite in a, and in b, of those that changed from or to
@@ -51,11 +51,11 @@ larger = intrinsic(_larger)
 @kernel
 def _compare_finite(figures: Array, a: Array, b: Array) -> None:
     for part in range(len(figures)):
-        own_a, own_b = a[part], b[part]
+        a_part, b_part = a[part], b[part]
         aa = bb = ab = dd = largest = 0.0
         changed = 0
-        for i in range(own_a.size):
-            x, y = np.float64(widen(own_a[i])), np.float64(widen(own_b[i]))
+        for i in range(a_part.size):
+            x, y = np.float64(widen(a_part[i])), np.float64(widen(b_part[i]))
             aa, bb, ab = add_product(aa, x, x), add_product(bb, y, y), add_product(ab, x, y)
             dd = add_product(dd, y - x, y - x)
             largest = larger(largest, abs(y - x))

@@ -14,7 +14,7 @@ Difference = tuple[float, Array, Array | None]  # weight * (plus - minus)
 
 
 def convert(values: Array, dtype: DType) -> tuple[Array, int, int]:
-    """The rounded values, how many were not finite before, and how many are not finite now."""
+    """Round the values, and count those that are not finite before and after."""
     if dtype in FLOAT8:
         out = values.astype(dtype)
         return out, int(np.sum(~np.isfinite(values))), int(np.sum(~np.isfinite(out)))
@@ -25,7 +25,7 @@ def convert(values: Array, dtype: DType) -> tuple[Array, int, int]:
 def combine(
     anchor: Array | None, differences: Sequence[Difference], work: DType, dtype: DType
 ) -> tuple[Array, int, float, float]:
-    """`anchor + sum(differences)`, computed in `work` and rounded to `dtype`.
+    """Compute `anchor + sum(differences)` in `work`, and round it to `dtype`.
 
     Also tells whether a value is bad and, given an anchor, estimates the squared sizes of the update and of the
     rounding error.
@@ -78,7 +78,7 @@ def _convert(out: Array, values: Array) -> tuple[int, int]:
 
 @kernel
 def _sum(weight: Any, out: Any, anchor: Any, partial: Any, plus: Any, minus: Any) -> bool:
-    """True if a result is NaN or too large for float16, in which case `_sum_carefully` has to decide."""
+    """Sum, and tell whether a result is NaN or too large for float16, so that `_sum_carefully` has to decide."""
     work = type(weight)
     largest = np.uint32(0)
     for i in range(out.size):

@@ -24,5 +24,10 @@ NAMED_FLOATS: dict[str, DType] = {
 
 
 def as_bytes(array: Array) -> memoryview:
-    """The array's bytes in C order, without a copy where it is contiguous."""
+    """Return the array's bytes in C order, without a copy where it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def have_same_bits(first: Array, second: Array) -> bool:
+    word = np.uint8 if first.nbytes % 8 else np.uint64
+    return np.array_equal(np.frombuffer(as_bytes(first), word), np.frombuffer(as_bytes(second), word))

@@ -23,19 +23,19 @@ _CARRIERS = {BFLOAT16: np.uint16, FLOAT16: np.int16}
 
 
 def flatten(array: Array) -> Array:
-    """A float array as kernels take it: one contiguous axis, of a type that `widen` and `narrow` know."""
+    """View a float array as kernels take it: one contiguous axis, of a type that `widen` and `narrow` know."""
     if array.dtype in FLOAT8:
         array = array.astype(FLOAT32)
     return np.ascontiguousarray(array).reshape(-1).view(_CARRIERS.get(array.dtype, array.dtype))
 
 
 def widen(element: Any) -> Any:
-    """In a kernel: the value of an element of a `flatten` array, as float32, or float64 if it is one."""
+    """Convert an element of a flattened array to float32, unless it is float64. Only kernels can call this."""
     raise TypeError("only kernels can call this")
 
 
 def narrow(value: Any, array: Array) -> Any:
-    """In a kernel: the value, rounded to nearest even, as an element for that `flatten` array."""
+    """Round a value to nearest even, as an element for that flattened array. Only kernels can call this."""
     raise TypeError("only kernels can call this")
 
 
@@ -67,7 +67,7 @@ def _native_to_float16(_context: Any, _value: Any) -> Any:
 
 
 def _choose_float16_conversions() -> tuple[Any, Any]:
-    """Without the instructions, LLVM would call a helper library that Numba does not link."""
+    """Use the CPU's instructions only where it has them, since Numba does not link LLVM's substitutes."""
     triple, _, features = cpu_target.target_context.codegen().magic_tuple()
     if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
         return intrinsic(_native_from_float16), intrinsic(_native_to_float16)
@@ -106,7 +106,7 @@ def _to_bfloat16(value: Any) -> Any:
 
 @kernel
 def _round_to_odd(value: Any) -> Any:
-    """float64 to float32, such that rounding again to 16 bits equals rounding only once."""
+    """Round float64 to float32, such that rounding again to 16 bits equals rounding only once."""
     nearest = f32(value)
     if nearest == value or value != value:
         return nearest
@@ -136,9 +136,9 @@ overload(widen, strict=False)(_widen)
 overload(narrow, strict=False)(_narrow)
 
 
-def _total(_context: Any, total: Any, _term: Any) -> Any:
+def _add_in_any_order(_context: Any, total: Any, _term: Any) -> Any:
     return total(total, total), lambda _, builder, __, args: builder.fadd(*args, flags=("reassoc",))
 
 
 # `total + term` in any order, so that a sum vectorises without loosening the arithmetic around it.
-accumulate = intrinsic(_total)
+accumulate = intrinsic(_add_in_any_order)

@@ -69,7 +69,7 @@ class TorchKernels:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_to_torch_dtype(array.dtype)).to(self.device)
 
     def _round(self, values: Any, dtype: DType) -> tuple[Array, Any]:
-        """The result both here and on the device."""
+        """Round the values, and return them both as an array and on the device."""
         if dtype in FLOAT8:  # torch saturates some of these, where overflow has to show
             out = values.to(torch.promote_types(values.dtype, torch.float32)).cpu().numpy().astype(dtype)
             return out, self._send(out)
@@ -80,7 +80,7 @@ class TorchKernels:
 
 
 def _products_are_exact() -> bool:
-    """A program may have switched on TF32 for training, with which float32 products keep only 10 bits."""
+    """Tell whether TF32 is off. A training program may have switched it on, and it keeps only 10 bits."""
     try:
         return bool(torch.get_float32_matmul_precision() == "highest")
     except RuntimeError:  # it was set for one kind of device
@@ -88,7 +88,7 @@ def _products_are_exact() -> bool:
 
 
 def _round_to_odd(values: Any) -> Any:
-    """float64 to float32, such that rounding again to 16 bits equals rounding only once."""
+    """Round float64 to float32, such that rounding again to 16 bits equals rounding only once."""
     nearest = values.float()
     odd = (nearest.view(torch.int32) - (nearest.abs() > values.abs()).int()) | 1
     return torch.where((nearest == values) | values.isnan(), nearest, odd.view(torch.float32))

@@ -17,13 +17,13 @@ _BLOCK = 1024  # elements whose running sums fit in the first-level cache
 
 @kernel
 def _make_key(value: Any) -> Any:
-    """An integer that sorts as the value's magnitude does in float32."""
+    """Make an integer that sorts as the value's magnitude does in float32."""
     return u32(to_bits(np.float32(value)) & u32(0x7FFFFFFF))
 
 
 @kernel
 def compute_dots(left: Array, right: Array) -> tuple[float, float, float]:
-    """Of the left with itself, of the two, and of the right with itself."""
+    """Compute the dot products of the left with itself, of the two, and of the right with itself."""
     lefts = mixed = rights = 0.0
     for i in range(left.size):
         a, b = np.float64(widen(left[i])), np.float64(widen(right[i]))
@@ -41,7 +41,7 @@ def sum_magnitudes(values: Array) -> float:
 
 @kernel
 def count_high_bits(values: Array, counts: Array) -> None:
-    """A key's bin is twice its high bits, plus one if any low bit is set. So an even bin holds one key alone."""
+    """Count each key in bin `2 * high bits`, or the next if a low bit is set. So an even bin holds a single key."""
     bins = np.empty(_BLOCK, np.uint16)
     for start in range(0, values.size, _BLOCK):
         block = values[start : start + _BLOCK]
@@ -54,7 +54,7 @@ def count_high_bits(values: Array, counts: Array) -> None:
 
 @kernel
 def count_low_bits(high: int, values: Array, counts: Array) -> None:
-    """Of the keys that have these high bits."""
+    """Count the keys that have these high bits, by their low bits."""
     first = u32(high << LOW_BITS)
     for i in range(values.size):
         low = u32(_make_key(values[i]) - first)
@@ -85,7 +85,7 @@ def _split_mix(state: Any) -> Any:
 
 @kernel
 def _scramble(word: Any) -> Any:
-    """MurmurHash3's finaliser, whose 32-bit products vectorise."""
+    """Apply MurmurHash3's finaliser, whose 32-bit products vectorise."""
     word = u32(u32(word ^ u32(word >> u32(16))) * u32(0x85EBCA6B))
     word = u32(u32(word ^ u32(word >> u32(13))) * u32(0xC2B2AE35))
     return u32(word ^ u32(word >> u32(16)))
@@ -99,16 +99,16 @@ def keep_at_random(values: Array, rows: Array, first: int, seed: int, chances: A
     """
     for row in range(values.shape[0]):
         stream = _split_mix(u64(seed) + u64(rows[row]) * u64(0x9E3779B97F4A7C15))
-        offset, salt, own = u32(stream + u64(first)), u32(stream >> u64(32)), row % chances.shape[0]
+        offset, salt, line = u32(stream + u64(first)), u32(stream >> u64(32)), row % chances.shape[0]
         for i in range(values.shape[1]):
             word = _scramble(u32(u32(u32(offset + u32(i)) * u32(0x9E3779B9)) ^ salt))
             draw = np.float32(np.int32(word >> u32(8))) * np.float32(2.0**-24)
-            out[row, i] = values[row, i] * np.float32(1 if draw < chances[own, i] else 0)
+            out[row, i] = values[row, i] * np.float32(1 if draw < chances[line, i] else 0)
 
 
 @kernel
 def make_rank_keys(values: Array, keys: Array) -> None:
-    """Each magnitude with its column behind it. Sorting these is a stable argsort, and much quicker."""
+    """Pack each magnitude with its column. Sorting these is a stable argsort, and much quicker."""
     for row in range(values.shape[0]):
         for i in range(values.shape[1]):
             keys[row, i] = np.int64(_make_key(values[row, i])) << 32 | i

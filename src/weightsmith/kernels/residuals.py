@@ -15,8 +15,8 @@ GROUPS = 256
 
 
 def to_planes(target: Array, prediction: Array) -> tuple[Array, Array]:
-    """The residuals' bytes as [plane, element], sorted by group, and where each group starts."""
-    places, starts = _sorting(prediction)
+    """Return the residuals' bytes as [plane, element], sorted by group, and where each group starts."""
+    places, starts = _sort_by_group(prediction)
     residuals, ordered = np.empty_like(target), np.empty_like(target)
     _subtract(residuals, target, prediction)
     _scatter(ordered, residuals, places)
@@ -28,21 +28,21 @@ def to_planes(target: Array, prediction: Array) -> tuple[Array, Array]:
 def from_planes(planes: Array, prediction: Array) -> Array:
     words, residuals = np.empty_like(prediction), np.empty_like(prediction)
     _join(words, planes)
-    _gather(residuals, words, _sorting(prediction)[0])
+    _gather(residuals, words, _sort_by_group(prediction)[0])
     _add(words, residuals, prediction)
     return words
 
 
-def _sorting(prediction: Array) -> tuple[Array, Array]:
-    """Each element's place in a stable sort by group, and where each group starts."""
+def _sort_by_group(prediction: Array) -> tuple[Array, Array]:
+    """Return each element's place in a stable sort by group, and where each group starts."""
     groups, places = np.empty(prediction.size, np.uint8), np.empty(prediction.size, np.uint32)
     _group(groups, prediction)
     return places, _count(places, groups)
 
 
 @kernel
-def _in_order(bits: Any, word: Any) -> Any:
-    """Sign and magnitude to two's complement, and back: neighbouring floats get neighbouring numbers."""
+def _flip_negatives(bits: Any, word: Any) -> Any:
+    """Swap sign-and-magnitude with two's complement, so that neighbouring floats get neighbouring numbers."""
     sign = word(bits >> word(np.iinfo(word).bits - 1))
     return word(bits ^ word(word(word(0) - sign) >> word(1)))
 
@@ -51,7 +51,7 @@ def _in_order(bits: Any, word: Any) -> Any:
 def _subtract(residuals: Any, target: Any, prediction: Any) -> None:
     word = target.dtype.type
     for i in range(target.size):
-        step = word(_in_order(target[i], word) - _in_order(prediction[i], word))
+        step = word(_flip_negatives(target[i], word) - _flip_negatives(prediction[i], word))
         sign = word(step >> word(np.iinfo(word).bits - 1))
         residuals[i] = word(step << word(1)) ^ word(word(0) - sign)
 
@@ -61,12 +61,12 @@ def _add(target: Any, residuals: Any, prediction: Any) -> None:
     word = target.dtype.type
     for i in range(target.size):
         step = word(word(residuals[i] >> word(1)) ^ word(word(0) - word(residuals[i] & word(1))))
-        target[i] = _in_order(word(_in_order(prediction[i], word) + step), word)
+        target[i] = _flip_negatives(word(_flip_negatives(prediction[i], word) + step), word)
 
 
 @kernel
 def _group(groups: Any, prediction: Any) -> None:
-    """The eight bits after the sign. A weight's exponent tells how many steps an update of one size takes."""
+    """Group by the eight bits after the sign, since the exponent tells how many steps an update of one size takes."""
     word = prediction.dtype.type
     for i in range(prediction.size):
         groups[i] = word(prediction[i] << word(1)) >> word(np.iinfo(word).bits - 8)

@@ -20,8 +20,8 @@ from typing import NamedTuple
 import numpy as np
 
 from weightsmith.storage.local import LocalFile, open_local_file
-from weightsmith.storage.remote import CONNECTIONS, RemoteFile, suppliers
-from weightsmith.storage.source import Bytes
+from weightsmith.storage.remote import CONNECTIONS, RemoteFile
+from weightsmith.storage.source import Bytes, Source
 
 PIECE = 4 << 20  # bytes in one request
 HELD = 12  # pieces in memory, beside those on their way
@@ -52,13 +52,13 @@ class Piece:
         self.turn, self.last_step = min(self.turn, other.turn), max(self.last_step, other.last_step)
 
 
-def cut_into_pieces(steps: Sequence[Iterable[ByteRange]]) -> dict[RemoteFile, list[Piece]]:
-    """For each file, pieces that do not overlap, from front to back."""
-    ranges = defaultdict(list)
+def cut_into_pieces(steps: Sequence[Iterable[ByteRange]]) -> dict[Source, list[Piece]]:
+    """Cut each file's ranges into pieces that do not overlap, from front to back."""
+    ranges = defaultdict[Source, list[Piece]](list)
     for step, needs in enumerate(steps):
         for source, start, stop, once in needs:
             ranges[source].append(Piece(source, start, stop, (step, 0), step, 1 if once else math.inf))
-    return {source: _coalesce(_cut(_merge_overlaps(own))) for source, own in ranges.items()}
+    return {source: _coalesce(_cut(_merge_overlaps(of_file))) for source, of_file in ranges.items()}
 
 
 def _merge_overlaps(ranges: Iterable[Piece]) -> list[Piece]:
@@ -91,47 +91,52 @@ def _coalesce(pieces: Iterable[Piece]) -> list[Piece]:
 
 
 class Prefetcher:
-    """While it is open, it supplies the reads of remote files that fall within the steps' needs."""
+    """From `start` to `close`, it supplies the reads of remote files that fall within the steps' needs."""
 
     def __init__(self, steps: Sequence[Iterable[ByteRange]], scratch: Path | None = None) -> None:
         self._pieces, self._scratch = cut_into_pieces(steps), scratch
-        pieces = [piece for own in self._pieces.values() for piece in own]
+        pieces = [piece for of_file in self._pieces.values() for piece in of_file]
         self._waiting = deque(sorted(pieces, key=lambda piece: piece.turn))
         self._ending = deque(sorted(pieces, key=lambda piece: piece.last_step))
         self._ahead: dict[Piece, None] = {}  # requested, and not yet read
         self._held: dict[Piece, None] = {}  # the least recently read first
         self._lock, self._closed, self._cleanup = threading.Lock(), threading.Event(), ExitStack()
         self._pool = ThreadPoolExecutor(CONNECTIONS, "weightsmith-fetch")
+        self._started = False
 
-    def __enter__(self) -> "Prefetcher":
-        with self._lock:
-            self._fill()
-        suppliers.set((*suppliers.get(), self))
-        return self
+    def start(self) -> None:
+        if not self._started:
+            with self._lock:
+                self._started = True
+                self._fill()
 
-    def __exit__(self, *_: object) -> None:
-        suppliers.set(tuple(other for other in suppliers.get() if other is not self))  # generators end in any order
+    def close(self) -> None:
         self._closed.set()
         self._pool.shutdown(cancel_futures=True)
         with self._lock:
             self._cleanup.close()
+            for piece in [*self._held, *self._ahead]:
+                self._forget(piece)
 
-    def supply(self, source: RemoteFile, offset: int, size: int, consume: bool) -> Bytes | None:
-        own, stop = self._pieces.get(source, []), offset + size
-        first, last = (bisect_right(own, at, key=lambda piece: piece.start) for at in (offset, stop - 1))
-        pieces = own[max(first - 1, 0) : last]
+    def supply(self, source: Source, offset: int, size: int, consume: bool) -> Bytes | None:
+        """Return the bytes if they were foreseen. Without `consume`, the caller uses only a few of them."""
+        if not (self._started and self._pieces):
+            return None
+        of_file, stop = self._pieces.get(source, []), offset + size
+        first, last = (bisect_right(of_file, at, key=lambda piece: piece.start) for at in (offset, stop - 1))
+        pieces = of_file[max(first - 1, 0) : last]
         spans = [(max(piece.start, offset), min(piece.stop, stop)) for piece in pieces]
         if sum(max(0, end - start) for start, end in spans) != size:
             return None
         out = np.empty(size, np.uint8)
         for piece, (start, end) in zip(pieces, spans, strict=True):
-            data, at = self._data(piece, (end - start) * consume), start - piece.start
+            data, at = self._wait_for(piece, end - start if consume else 0), start - piece.start
             part = data.read(at, end - start) if isinstance(data, LocalFile) else data[at : at + end - start]
             out[start - offset : end - offset] = part
         return out
 
-    def finished(self, step: int) -> None:
-        """Nothing more will be read for this step or an earlier one."""
+    def finish(self, step: int) -> None:
+        """Drop what only this step and earlier ones needed."""
         with self._lock:
             self._stop_awaiting(piece for piece in self._ahead if piece.turn[0] <= step)
             while self._ending and self._ending[0].last_step <= step:
@@ -140,7 +145,7 @@ class Prefetcher:
                 self._waiting.popleft()
             self._fill()
 
-    def _data(self, piece: Piece, consumed: int) -> Bytes | LocalFile:
+    def _wait_for(self, piece: Piece, consumed: int) -> Bytes | LocalFile:
         while True:
             with self._lock:
                 if piece.fetch is None:  # reads come in another order than foreseen, so make room to move on

@@ -3,11 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from threading import Event
-from typing import Protocol
 
 import numpy as np
 
@@ -17,14 +15,6 @@ CONNECTIONS = 12
 OPENING = 1 << 16  # bytes; most headers fit, so that opening a file takes one request
 
 
-class Supplier(Protocol):
-    def supply(self, source: "RemoteFile", offset: int, size: int, consume: bool) -> Bytes | None:
-        """The bytes, if they are among those that it fetches ahead."""
-
-
-suppliers: ContextVar[tuple[Supplier, ...]] = ContextVar("suppliers", default=())
-
-
 @dataclass(frozen=True)
 class RemoteFile(Source):
     url: str
@@ -32,20 +22,11 @@ class RemoteFile(Source):
 
     @abstractmethod
     def download(self, offset: int, size: int, cancelled: Event) -> Bytes:
-        """Exactly these bytes, from the network."""
+        """Fetch exactly these bytes from the network."""
 
     def read(self, offset: int, size: int) -> Bytes:
-        return self._bytes(offset, size, consume=True)
-
-    def view(self, offset: int, size: int) -> Bytes:
-        return self._bytes(offset, size, consume=False)
-
-    def _bytes(self, offset: int, size: int, consume: bool) -> Bytes:
         if not size:
             return np.empty(0, np.uint8)
-        for supplier in suppliers.get():
-            if (data := supplier.supply(self, offset, size, consume)) is not None:
-                return data
         if offset + size <= len(self.opening):
             return np.frombuffer(self.opening, np.uint8, size, offset).copy()
         return self.download(offset, size, Event())
@@ -60,7 +41,9 @@ class Opener:
 
     def __call__(self, name: str) -> Source:
         if name not in self._opened:
-            family = list(dict.fromkeys((name, *(other for other in self._names if _kind(other) == _kind(name)))))
+            family = list(
+                dict.fromkeys((name, *(other for other in self._names if _find_family(other) == _find_family(name))))
+            )
             cancelled = Event()
             with ThreadPoolExecutor(CONNECTIONS) as pool:
                 try:
@@ -71,6 +54,6 @@ class Opener:
         return self._opened[name]
 
 
-def _kind(name: str) -> tuple[PurePosixPath, str]:
+def _find_family(name: str) -> tuple[PurePosixPath, str]:
     path = PurePosixPath(name)
     return path.parent, "".join(char for char in path.name if not char.isdigit())

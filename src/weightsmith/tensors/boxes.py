@@ -3,6 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
@@ -17,28 +19,67 @@ def extent(box: Box) -> Shape:
 
 
 def along(box: Box, axis: int, start: int, stop: int) -> Box:
-    """The box with other bounds on one axis."""
+    """Replace the bounds of one axis."""
     return (*box[:axis], slice(start, stop), *box[axis + 1 :])
 
 
 def clip_box(box: Box, shape: Shape) -> Box:
-    """Slices as Python allows them (open, negative, fewer than the axes) with explicit bounds."""
+    """Give explicit bounds to slices that are open, negative or fewer than the axes."""
     if len(box) > len(shape) or any(axis.step not in (None, 1) for axis in box):
         raise IndexError(f"{box} is not a box in a tensor of shape {shape}")
     bounds = (axis.indices(size) for axis, size in zip(box, shape, strict=False))
     return (*(slice(start, max(start, stop)) for start, stop, _ in bounds), *whole(shape[len(box) :]))
 
 
-def tiles(shape: Shape, elements: int) -> Iterator[Box]:
-    """Boxes of at most `elements` that cover the shape, each one contiguous, in the order of a C array."""
+@dataclass(frozen=True)
+class Grid:
+    """Boxes of at most `elements`, each one contiguous, numbered in C order. Delta files depend on this cut."""
+
+    shape: Shape
+    elements: int
+
+    @cached_property
+    def _axes(self) -> list[tuple[int, int, int]]:
+        """Along each axis: the elements in a chunk, the chunks, and how far apart their numbers are."""
+        rooms = (self.elements // max(1, inner) for inner in c_strides(self.shape))
+        steps = [max(1, min(size, room)) for size, room in zip(self.shape, rooms, strict=True)]
+        counts = tuple(-(-size // step) for size, step in zip(self.shape, steps, strict=True))
+        return list(zip(steps, counts, c_strides(counts), strict=True))
+
+    def __len__(self) -> int:
+        return math.prod(count for _, count, _ in self._axes)
+
+    def locate(self, index: int) -> Box:
+        return tuple(
+            slice(start := index // stride % count * step, min(start + step, size))
+            for size, (step, count, stride) in zip(self.shape, self._axes, strict=True)
+        )
+
+    def find_chunks(self, box: Box) -> list[int]:
+        axes = zip(box, self._axes, strict=True)
+        terms = (range(a.start // step * stride, -(-a.stop // step) * stride, stride) for a, (step, _, stride) in axes)
+        return list(map(sum, itertools.product(*terms)))
+
+
+def split_into_tiles(shape: Shape, elements: int) -> Iterator[Box]:
+    """Yield the boxes of a grid in order, or one box for an empty shape."""
     if math.prod(shape) <= elements:
-        yield whole(shape)
-        return
-    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= elements)
-    step, inner = elements // math.prod(shape[axis + 1 :]), whole(shape[axis + 1 :])
-    for outer in itertools.product(*map(range, shape[:axis])):
-        for start in range(0, shape[axis], step):
-            yield (*(slice(i, i + 1) for i in outer), slice(start, min(start + step, shape[axis])), *inner)
+        return iter([whole(shape)])
+    return map((grid := Grid(shape, elements)).locate, range(len(grid)))
+
+
+def shift_box(box: Box, corner: Shape) -> Box:
+    return tuple(slice(axis.start + by, axis.stop + by) for axis, by in zip(box, corner, strict=True))
+
+
+def halve_box(box: Box, axis: int) -> tuple[Box, Box]:
+    start, stop = box[axis].start, box[axis].stop
+    return along(box, axis, start, (start + stop) // 2), along(box, axis, (start + stop) // 2, stop)
+
+
+def find_offset(box: Box, strides: Shape) -> int:
+    """Count the elements that lie before the box's first."""
+    return int(sum(axis.start * stride for axis, stride in zip(box, strides, strict=True)))
 
 
 def c_strides(shape: Shape) -> Shape:

@@ -11,8 +11,9 @@ import zstandard
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import FLOAT8, FLOATS, Array, DType
-from weightsmith.tensors.boxes import Box, Shape, clip_box, extent, whole
-from weightsmith.tensors.chunks import Chunked, Grid, hash_content
+from weightsmith.tensors.boxes import Box, Grid, Shape, clip_box, extent, whole
+from weightsmith.tensors.chunks import Chunked, hash_content
+from weightsmith.tensors.evaluator import SERIAL, Evaluator
 from weightsmith.tensors.tensor import Tensor
 
 # Residuals hold next to no repeats, so the search for them is cut down to what finds runs of zeros.
@@ -46,13 +47,13 @@ class ExactDelta(Tensor):
     reference: BaseTensor | None
 
     @abstractmethod
-    def chunk(self, index: int) -> Chunk: ...
+    def read_chunk(self, index: int, evaluator: Evaluator) -> Chunk: ...
 
     @abstractmethod
-    def sample(self) -> bytes:
-        """A few bytes that are cheap to get, and tell this target from others."""
+    def read_sample(self) -> bytes:
+        """Return a few bytes that are cheap to get, and tell this target from others."""
 
-    def fetch(self, box: Box, dtype: DType | None) -> Array:
+    def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
         raise WeightsmithError("An exact delta has no values of its own. Restore them with `weightsmith delta apply`.")
 
 
@@ -63,13 +64,14 @@ class Difference(ExactDelta):
 
     computed = True
 
-    def chunk(self, index: int) -> Chunk:
-        box = self.grid.box(index)
-        target, (prediction, base_hash) = _as_words(self.target.read(box)), _predict(self.base, box, self.dtype)
+    def read_chunk(self, index: int, evaluator: Evaluator) -> Chunk:
+        box = self.grid.locate(index)
+        target = _as_words(self.target.read(box, evaluator=evaluator))
+        prediction, base_hash = _predict(self.base, box, self.dtype, evaluator)
         payload = b"" if np.array_equal(target, prediction) else b"".join(_encode(target, prediction))
         return Chunk(payload, base_hash, hash_content(target))
 
-    def sample(self) -> bytes:
+    def read_sample(self) -> bytes:
         corner = tuple(slice(0, _SAMPLE if axis >= len(self.shape) - 2 else 1) for axis in range(len(self.shape)))
         return b"" if self.target.computed else self.target.read(corner).tobytes()
 
@@ -88,9 +90,9 @@ class Restored(Chunked):
     def computed(self) -> bool:
         return self.delta.computed or bool(self.base and self.base.computed)
 
-    def values(self, index: int, box: Box) -> Array:
-        chunk = self.delta.chunk(index)
-        words, base_hash = _predict(self.base, box, self.dtype)
+    def read_chunk(self, index: int, box: Box, evaluator: Evaluator) -> Array:
+        chunk = self.delta.read_chunk(index, evaluator)
+        words, base_hash = _predict(self.base, box, self.dtype, evaluator)
         if base_hash != chunk.base_hash:
             raise WeightsmithError(self.base_is_target if base_hash == chunk.target_hash else self.wrong_base)
         if chunk.payload:
@@ -104,7 +106,7 @@ class Restored(Chunked):
 
 
 def decompress(frame: bytes, size: int, complaint: str) -> bytes:
-    """A frame that claims another size is refused before any memory is set aside for it."""
+    """Decompress a frame, or refuse it before allocating anything if it claims another size."""
     try:
         if zstandard.frame_content_size(frame) == size:
             return zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False)
@@ -114,7 +116,7 @@ def decompress(frame: bytes, size: int, complaint: str) -> bytes:
 
 
 def _encode(target: Array, prediction: Array) -> Iterator[bytes]:
-    """One zstd frame, with a new block, and so a new Huffman table, wherever a large group starts."""
+    """Write one zstd frame, with a new block, and so a new Huffman table, wherever a large group starts."""
     from weightsmith.kernels.residuals import to_planes
 
     planes, starts = to_planes(target, prediction)
@@ -130,14 +132,12 @@ def _encode(target: Array, prediction: Array) -> Iterator[bytes]:
     yield frame.flush()
 
 
-def _predict(base: Tensor | None, box: Box, dtype: DType) -> tuple[Array, bytes]:
-    """The base's elements in the box as words, with zeros where it has none, and the hash of those it has."""
-    stored = base.read(clip_box(box, base.shape)) if base else np.empty(0, dtype)
+def _predict(base: Tensor | None, box: Box, dtype: DType, evaluator: Evaluator) -> tuple[Array, bytes]:
+    """Return the base's elements in the box as words, with zeros where it has none, and the hash of those it has."""
+    stored = base.read(clip_box(box, base.shape), evaluator=evaluator) if base else np.empty(0, dtype)
     digest = hash_content(stored)
     if stored.size and stored.dtype != dtype:
-        from weightsmith.kernels.cpu import convert
-
-        stored = convert(stored, dtype)[0]
+        stored = SERIAL.kernels.convert(stored, dtype)[0]
         with np.errstate(invalid="ignore"):
             stored[~np.isfinite(stored)] = 0  # processors differ in the NaNs that they make
     if stored.shape == extent(box):

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weightsmith.kernels.dtypes import FLOAT64, Array, DType
-from weightsmith.tensors.boxes import Box, Shape, c_strides, extent, tiles, whole
-from weightsmith.tensors.statistics import Broadcast, Statistic
-from weightsmith.tensors.tensor import TILE, Computed, Node, Tensor, choose_working_dtype, convert_values
-from weightsmith.tensors.workers import map_in_order
+from weightsmith.tensors.boxes import Box, Shape, c_strides, extent, shift_box, split_into_tiles
+from weightsmith.tensors.evaluator import Evaluator
+from weightsmith.tensors.graph import Node, Statistic
+from weightsmith.tensors.statistics import Broadcast
+from weightsmith.tensors.tensor import TILE, Computed, Tensor, choose_working_dtype
 
 
 class Place(NamedTuple):
@@ -32,8 +33,9 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Call(Node):
-    """Among the arguments a tensor stands for a block of it, a tuple of tensors for a list of blocks,
-    a statistic for its value, and the class `Place` for the block's place.
+    """A function and its arguments, to be called on one block at a time.
+
+    It receives each tensor's block, each statistic's value, and the block's place for the class `Place`.
     """
 
     function: Callable[..., Any]
@@ -52,28 +54,29 @@ class Call(Node):
     def shape(self) -> Shape:
         return self.tensors[0].shape
 
-    def blocks(self, shape: Shape) -> Iterator[Box]:
-        return tiles(shape, max(choose_block_size(len(self.tensors)), shape[-1] * self.whole_rows))
+    def split(self, shape: Shape) -> Iterator[Box]:
+        size = choose_block_size(len(self.tensors))
+        return split_into_tiles(shape, max(size, shape[-1]) if self.whole_rows else size)
 
-    def __call__(self, box: Box) -> Any:
+    def __call__(self, box: Box, evaluator: Evaluator) -> Any:
         with np.errstate(all="ignore"):  # what is not finite is reported when it is rounded, with the tensor's name
-            return self.function(*(self._given(argument, box) for argument in self.arguments))
+            return self.function(*(self._resolve(argument, box, evaluator) for argument in self.arguments))
 
-    def _given(self, argument: Any, box: Box) -> Any:
+    def _resolve(self, argument: Any, box: Box, evaluator: Evaluator) -> Any:
         if isinstance(argument, Tensor):
-            return np.ascontiguousarray(convert_values(argument.exact(box), self.precision))
+            return np.ascontiguousarray(argument.fetch_as(box, self.precision, evaluator))
         if isinstance(argument, tuple) and isinstance(argument[0], Tensor):
-            return [self._given(tensor, box) for tensor in argument]
+            return [self._resolve(tensor, box, evaluator) for tensor in argument]
         if argument is Place:
             rows = np.zeros(1, np.int64)
             for axis, stride in zip(box, c_strides(self.shape[:-1]), strict=False):
                 rows = np.add.outer(rows, np.arange(axis.start, axis.stop) * stride).reshape(-1)
             return Place(rows, box[-1].start, self.shape[-1])
-        return argument.value if isinstance(argument, Statistic) else argument
+        return argument.evaluate(evaluator) if isinstance(argument, Statistic) else argument
 
 
 def choose_block_size(operands: int) -> int:
-    """Smaller for more operands, so that memory does not grow with the number of models."""
+    """Choose smaller blocks for more operands, so that memory does not grow with the number of models."""
     return 2 * TILE // max(2, operands)
 
 
@@ -82,21 +85,20 @@ class Formula(Computed):
     call: Call
 
     @property
-    def operands(self) -> list[Tensor]:
-        return self.call.tensors
+    def inputs(self) -> tuple[Node, ...]:
+        return self.call.inputs
 
     @property
     def precision(self) -> DType:
         return self.call.precision
 
-    def compute(self, box: Box) -> Array:
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
         span, columns = box, slice(None)
         if self.call.whole_rows:
             span, columns = (*box[:-1], slice(0, self.shape[-1])), box[-1]
-        parts = []
-        for block in self.call.blocks(extent(span)):
-            moved = (slice(a.start + by.start, a.stop + by.start) for a, by in zip(block, span, strict=True))
-            parts.append(np.ascontiguousarray(self.call(tuple(moved))[..., columns], self.precision).reshape(-1))
+        corner = tuple(axis.start for axis in span)
+        blocks = (self.call(shift_box(block, corner), evaluator) for block in self.call.split(extent(span)))
+        parts = [np.ascontiguousarray(block[..., columns], self.precision).reshape(-1) for block in blocks]
         return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(extent(box))
 
 
@@ -106,8 +108,8 @@ class BlockSum(Statistic[Array]):
 
     call: Call
 
-    def compute(self) -> Array:
-        parts = map_in_order(self.call, self.call.blocks(self.call.shape))
+    def compute(self, evaluator: Evaluator) -> Array:
+        parts = evaluator.map(self.call, self.call.split(self.call.shape))
         return np.asarray(sum(np.asarray(part, FLOAT64) for part in parts))
 
 
@@ -117,8 +119,8 @@ class RowValues(Statistic[Array]):
 
     call: Call
 
-    def compute(self) -> Array:
-        parts = map_in_order(self.call, self.call.blocks(self.call.shape))
+    def compute(self, evaluator: Evaluator) -> Array:
+        parts = evaluator.map(self.call, self.call.split(self.call.shape))
         return np.concatenate([part.reshape(-1) for part in parts]).reshape(*self.call.shape[:-1], 1)
 
 
@@ -128,8 +130,8 @@ class Derived(Statistic[Any]):
 
     call: Call
 
-    def compute(self) -> Any:
-        return self.call(whole(()))
+    def compute(self, evaluator: Evaluator) -> Any:
+        return self.call((), evaluator)
 
 
 def map_blocks(function: Callable[..., Array], *arguments: Any, whole_rows: bool = False) -> Tensor:
@@ -142,7 +144,7 @@ def sum_blocks(function: Callable[..., Any], *arguments: Any, whole_rows: bool =
 
 
 def map_rows(function: Callable[..., Array], *arguments: Any) -> Tensor:
-    """Each row's number, repeated along the row."""
+    """Compute one number for each row, and repeat it along the row."""
     call = Call(function, arguments, whole_rows=True)
     return Broadcast(call.precision, call.shape, RowValues(call))
 

@@ -3,19 +3,18 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from weightsmith.kernels.dtypes import FLOAT64, Array, DType
-from weightsmith.tensors.boxes import Box, along, extent, tiles, whole
+from weightsmith.tensors.boxes import Box, along, extent, split_into_tiles, whole
+from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.formulas import choose_block_size
-from weightsmith.tensors.statistics import Statistic
+from weightsmith.tensors.graph import Node, Statistic
 from weightsmith.tensors.sums import Change, WeightedSum
-from weightsmith.tensors.tensor import TILE, Computed, Tensor, choose_working_dtype, convert_values
+from weightsmith.tensors.tensor import TILE, Arithmetic, Computed, Tensor
 from weightsmith.tensors.views import Slice
-from weightsmith.tensors.workers import map_in_order
 
 # From Gram matrices [n, n, ...] and further arguments to weights [n, ...].
 WeightRule = Callable[..., Array]
@@ -30,26 +29,26 @@ class MixtureWeights(Statistic[Array]):
     rule: WeightRule
     arguments: tuple[Any, ...]
 
-    def compute(self) -> Array:
+    def compute(self, evaluator: Evaluator) -> Array:
         shape, count = self.terms[0].shape, len(self.terms)
         lines = () if self.axis is None else extent(along(whole(shape), self.axis, 0, 1))
         gram = np.zeros((count, count, *lines))
-        for box, part in map_in_order(self._products, tiles(shape, choose_block_size(count))):
+        for box, part in evaluator.map(self._multiply_terms, split_into_tiles(shape, choose_block_size(count))):
             gram[whole((count, count)) + (() if self.axis is None else along(box, self.axis, 0, 1))] += part
         if not np.isfinite(gram).all():  # the mean keeps a mask of -inf that all share, and any other NaN or Inf
             return np.full((count, *lines), 1 / count)
         return self.rule(gram, *self.arguments)
 
-    def _products(self, box: Box) -> tuple[Box, Array]:
+    def _multiply_terms(self, box: Box, evaluator: Evaluator) -> tuple[Box, Array]:
         from weightsmith.kernels.floats import flatten
         from weightsmith.kernels.merge_methods import compute_dots
 
         if self.axis is not None:
             lines = np.array(
-                [np.moveaxis(convert_values(term.exact(box), FLOAT64), self.axis, -1) for term in self.terms]
+                [np.moveaxis(term.fetch_as(box, FLOAT64, evaluator), self.axis, -1) for term in self.terms]
             )
             return box, np.expand_dims(np.einsum("i...k,j...k->ij...", lines, lines), self.axis + 2)
-        blocks = [flatten(term.exact(box)) for term in self.terms]
+        blocks = [flatten(term.fetch_exact(box, evaluator)) for term in self.terms]
         gram = np.empty((len(blocks), len(blocks)))
         for i, j in itertools.combinations(range(len(blocks)), 2) if len(blocks) > 1 else [(0, 0)]:
             gram[i, i], gram[i, j], gram[j, j] = compute_dots(blocks[i], blocks[j])
@@ -58,25 +57,21 @@ class MixtureWeights(Statistic[Array]):
 
 
 @dataclass(frozen=True)
-class Mixture(Tensor):
+class Mixture(Arithmetic):
     """`origin + sum(weights * (points - origin))`, with one weight for each point. No origin is zero."""
 
     origin: Tensor | None
     points: tuple[Tensor, ...]
     weights: MixtureWeights
 
-    computed = True
-
-    @cached_property
-    def precision(self) -> DType:
-        return choose_working_dtype(self.dtype, *(operand.precision for operand in self.operands))
-
-    def fetch(self, box: Box, dtype: DType | None) -> Array:
-        weights, anchor = self.weights.value.tolist(), self.origin or self.points[0]
-        changes = [Change(w, point, anchor) for w, point in zip(weights, self.points, strict=True)][not self.origin :]
-        if not self.origin and abs(excess := sum(weights) - 1) > 1e-12:
-            changes.append(Change(excess, anchor))
-        return WeightedSum(self.precision, self.shape, anchor, tuple(changes)).fetch(box, dtype)
+    def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
+        weights, anchor = self.weights.evaluate(evaluator).tolist(), self.origin or self.points[0]
+        changes = [Change(w, point, anchor) for w, point in zip(weights, self.points, strict=True)]
+        if self.origin is None:
+            del changes[0]  # the first point is the anchor, so its change is zero
+            if abs(excess := sum(weights) - 1) > 1e-12:
+                changes.append(Change(excess, anchor))
+        return WeightedSum(self.precision, self.shape, anchor, tuple(changes)).fetch(box, dtype, evaluator)
 
 
 @dataclass(frozen=True)
@@ -87,21 +82,21 @@ class LineMixture(Computed):
     kept: bool  # the weights of all lines are few enough to keep; otherwise each tile finds its own
 
     @property
-    def inputs(self) -> tuple[Any, ...]:
-        return (*self.weights.terms, *[self.weights] * self.kept)
+    def inputs(self) -> tuple[Node, ...]:
+        return (*self.weights.terms, self.weights) if self.kept else self.weights.terms
 
-    def compute(self, box: Box) -> Array:
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
         terms, axis = self.weights.terms, self.weights.axis
         assert axis is not None
         if self.kept:
-            weights = self.weights.value[(slice(None), *along(box, axis, 0, 1))]
+            weights = self.weights.evaluate(evaluator)[(slice(None), *along(box, axis, 0, 1))]
         else:
             lines = along(box, axis, 0, self.shape[axis])
             parts = tuple(Slice(term.dtype, extent(lines), term, tuple(a.start for a in lines)) for term in terms)
-            weights = MixtureWeights(parts, axis, self.weights.rule, self.weights.arguments).compute()
+            weights = MixtureWeights(parts, axis, self.weights.rule, self.weights.arguments).compute(evaluator)
         result = np.zeros(extent(box), self.precision)
         for weight, term in zip(weights.astype(self.precision), terms, strict=True):
-            result += weight * convert_values(term.exact(box), self.precision)
+            result += weight * term.fetch_as(box, self.precision, evaluator)
         return result
 
 
@@ -110,7 +105,7 @@ def subtract(model: Tensor, base: Tensor) -> Tensor:
 
 
 def mix(points: Sequence[Tensor], origin: Tensor | None, axis: int | None, rule: WeightRule, *arguments: Any) -> Tensor:
-    """The points, as seen from the origin, summed with the weights that the rule gives for their Gram matrix."""
+    """Sum the points, as seen from the origin, with the weights that the rule gives for their Gram matrix."""
     first = origin or points[0]
     terms = tuple(subtract(point, origin) if origin else point for point in points)
     if axis is None or len(first.shape) == 1:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightsmith.kernels.backend import backend
 from weightsmith.kernels.dtypes import Array
 from weightsmith.tensors.boxes import Box
-from weightsmith.tensors.statistics import Loaded, Statistic
+from weightsmith.tensors.evaluator import Evaluator
+from weightsmith.tensors.graph import Statistic
+from weightsmith.tensors.statistics import Loaded
 from weightsmith.tensors.stored import zeros
 from weightsmith.tensors.tensor import TILE, Computed, Tensor, choose_working_dtype
 from weightsmith.tensors.views import permute
-from weightsmith.tensors.workers import map_in_order
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,10 @@ class LowRank(Computed):
         """BLAS repacks the right factor for every tile, which has to be large enough to repay that."""
         return min(max(TILE, 4 * math.prod(self.right.tensor.shape[-2:])), 4 * TILE)
 
-    def compute(self, box: Box) -> Array:
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
         *batch, rows, columns = box
-        return backend().matmul(self.left.value[(*batch, rows)], self.right.value[(*batch, slice(None), columns)])
+        left, right = self.left.evaluate(evaluator), self.right.evaluate(evaluator)
+        return evaluator.kernels.matmul(left[(*batch, rows)], right[(*batch, slice(None), columns)])
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ class Times(Computed):
     inner: Tensor
     factor: Tensor
 
-    def compute(self, box: Box) -> Array:
-        own = tuple(slice(0, 1) if size == 1 else axis for size, axis in zip(self.factor.shape, box, strict=True))
-        return np.asarray(_read_widened(self.inner, box) * _read_widened(self.factor, own), self.precision)
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
+        part = tuple(slice(0, 1) if size == 1 else axis for size, axis in zip(self.factor.shape, box, strict=True))
+        return np.asarray(_widen(self.inner, box, evaluator) * _widen(self.factor, part, evaluator), self.precision)
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,14 @@ class Kronecker(Computed):
     outer: Loaded
     inner: Loaded
 
-    def compute(self, box: Box) -> Array:
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
         places = [
             np.divmod(np.arange(axis.start, axis.stop), size)
             for axis, size in zip(box, self.inner.tensor.shape, strict=True)
         ]
         blocks, within = zip(*places, strict=True)
-        return np.asarray(self.outer.value[np.ix_(*blocks)] * self.inner.value[np.ix_(*within)])
+        outer, inner = self.outer.evaluate(evaluator), self.inner.evaluate(evaluator)
+        return np.asarray(outer[np.ix_(*blocks)] * inner[np.ix_(*within)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,15 +67,15 @@ class NormRatios(Statistic[Array]):
     tensor: Tensor
     norms: Tensor
 
-    def compute(self) -> Array:
+    def compute(self, evaluator: Evaluator) -> Array:
         squares = np.zeros(self.norms.shape)
-        for box, part in map_in_order(self._squares, self.tensor.tiles()):
+        for box, part in evaluator.map(self._sum_squares, self.tensor.tiles()):
             squares[box] += part
         with np.errstate(divide="ignore", invalid="ignore"):  # the kernels report what is not finite, by name
-            return np.asarray(self.norms.read(dtype=squares.dtype) / np.sqrt(squares))
+            return np.asarray(self.norms.read(dtype=squares.dtype, evaluator=evaluator) / np.sqrt(squares))
 
-    def _squares(self, box: Box) -> tuple[Box, Array]:
-        values = _read_widened(self.tensor, box)
+    def _sum_squares(self, box: Box, evaluator: Evaluator) -> tuple[Box, Array]:
+        values = _widen(self.tensor, box, evaluator)
         summed = tuple(axis for axis, size in enumerate(self.norms.shape) if size == 1)
         place = tuple(slice(0, 1) if axis in summed else bounds for axis, bounds in enumerate(box))
         axes = list(range(values.ndim))
@@ -81,20 +83,19 @@ class NormRatios(Statistic[Array]):
         return place, np.expand_dims(squares, summed)
 
 
-def _read_widened(tensor: Tensor, box: Box) -> Array:
-    values, work = tensor.exact(box), choose_working_dtype(tensor.precision)
-    return values if values.dtype == work else backend().convert(values, work)[0]
+def _widen(tensor: Tensor, box: Box, evaluator: Evaluator) -> Array:
+    return tensor.fetch_as(box, choose_working_dtype(tensor.precision), evaluator)
 
 
 def multiply_factors(left: Tensor, right: Tensor) -> Tensor:
-    """The matrix product of two small tensors. Any axes before the last two are a batch."""
+    """Multiply two small matrices. Any axes before the last two are a batch."""
     assert left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-2]
     dtype, shape = choose_working_dtype(left.precision, right.precision), (*left.shape[:-1], right.shape[-1])
     return LowRank(dtype, shape, Loaded(left), Loaded(right)) if left.shape[-1] else zeros(dtype, shape)
 
 
 def swap_last_axes(tensor: Tensor) -> Tensor:
-    """With the last two axes exchanged. A low-rank product exchanges its factors, which costs nothing."""
+    """Exchange the last two axes. A low-rank product exchanges its factors, which costs nothing."""
     if isinstance(tensor, LowRank):
         return multiply_factors(swap_last_axes(tensor.right.tensor), swap_last_axes(tensor.left.tensor))
     *batch, rows, columns = range(len(tensor.shape))

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from weightsmith.kernels.dtypes import FLOAT32, Array
-from weightsmith.tensors.boxes import Box, c_strides, tiles
-from weightsmith.tensors.statistics import Statistic
-from weightsmith.tensors.tensor import TILE, Tensor, convert_values
-from weightsmith.tensors.workers import map_in_order
+from weightsmith.tensors.boxes import Box, c_strides, find_offset, split_into_tiles
+from weightsmith.tensors.evaluator import Evaluator
+from weightsmith.tensors.graph import Statistic
+from weightsmith.tensors.tensor import TILE, Tensor
 
 SEGMENTS = 16  # histograms are kept for each, so the scan reads only one
 
 
 class Cut(NamedTuple):
-    """Above it lie the larger magnitudes, and the equal ones whose flat index is below `ties_end`."""
+    """A threshold. Larger magnitudes lie above it, as do equal ones whose flat index is below `ties_end`."""
 
     key: int  # the magnitude's bits
     ties_end: int
@@ -37,33 +37,33 @@ class Cuts(Statistic[list[Cut]]):
     tensor: Tensor
     counts: tuple[int, ...] | Statistic[tuple[int, ...]]
 
-    def compute(self) -> list[Cut]:
+    def compute(self, evaluator: Evaluator) -> list[Cut]:
         from weightsmith.kernels.merge_methods import BINS, LOW_BITS, count_high_bits, count_low_bits
 
-        counts = self.counts.value if isinstance(self.counts, Statistic) else self.counts
-        boxes = list(tiles(self.tensor.shape, TILE))
+        counts = self.counts.evaluate(evaluator) if isinstance(self.counts, Statistic) else self.counts
+        boxes = list(split_into_tiles(self.tensor.shape, TILE))
         length = -(-len(boxes) // SEGMENTS)
 
-        def histograms(counters: list[Callable[[Array, Array], None]]) -> Array:
-            """One pass over the tensor. The axes are counter, segment and bin."""
+        def make_histograms(counters: list[Callable[[Array, Array], None]]) -> Array:
+            """Count in one pass over the tensor. The axes are counter, segment and bin."""
 
-            def count(box: Box) -> Array:
-                values, own = self._values(box), np.zeros((len(counters), BINS), np.uint32)
-                for counter, histogram in zip(counters, own, strict=True):
+            def count(box: Box, worker: Evaluator) -> Array:
+                values, part = self._read_flat(box, worker), np.zeros((len(counters), BINS), np.uint32)
+                for counter, histogram in zip(counters, part, strict=True):
                     counter(values, histogram)
-                return own
+                return part
 
             found = np.zeros((len(counters), -(-len(boxes) // length), BINS), np.uint32)
-            for number, own in enumerate(map_in_order(count, boxes if counters else ())):
-                found[:, number // length] += own
+            for number, part in enumerate(evaluator.map(count, boxes if counters else ())):
+                found[:, number // length] += part
             return found
 
-        (high,) = histograms([count_high_bits])
+        (high,) = make_histograms([count_high_bits])
         overall = high.sum(0, np.int64)
         bins = {count: _descend(overall, count) for count in counts if count}
         # Differences of 16-bit floats seldom have low bits, and then there is no second pass.
         mixed = sorted({number for number, _ in bins.values() if number % 2})
-        low = dict(zip(mixed, histograms([partial(count_low_bits, number // 2) for number in mixed]), strict=True))
+        low = dict(zip(mixed, make_histograms([partial(count_low_bits, number // 2) for number in mixed]), strict=True))
         cuts = {0: ABOVE_ALL}
         for count, (number, ties) in bins.items():
             key, by_segment = number // 2 << LOW_BITS, high[:, number]
@@ -71,28 +71,27 @@ class Cuts(Statistic[list[Cut]]):
                 low_bits, ties = _descend(low[number].sum(0, np.int64), ties)
                 key, by_segment = key | low_bits, low[number][:, low_bits]
             segment, ties = _ascend(by_segment.astype(np.int64), ties)
-            cuts[count] = Cut(key, self._index_after(key, ties, boxes[segment * length : (segment + 1) * length]))
+            cuts[count] = Cut(key, self._find_end(key, ties, boxes[segment * length :][:length], evaluator))
         return [cuts[count] for count in counts]
 
-    def _values(self, box: Box) -> Array:
-        return np.ascontiguousarray(convert_values(self.tensor.exact(box), FLOAT32)).reshape(-1)
+    def _read_flat(self, box: Box, evaluator: Evaluator) -> Array:
+        return np.ascontiguousarray(self.tensor.fetch_as(box, FLOAT32, evaluator)).reshape(-1)
 
-    def _index_after(self, key: int, ties: int, boxes: list[Box]) -> int:
-        """The flat index that follows the last of the first `ties` elements with this key."""
+    def _find_end(self, key: int, ties: int, boxes: list[Box], evaluator: Evaluator) -> int:
+        """Find the flat index that follows the last of the first `ties` elements with this key."""
 
-        def find(box: Box) -> tuple[Box, Array]:
-            return box, np.flatnonzero(self._values(box).view(np.uint32) & 0x7FFFFFFF == key)
+        def find(box: Box, worker: Evaluator) -> tuple[Box, Array]:
+            return box, np.flatnonzero(self._read_flat(box, worker).view(np.uint32) & 0x7FFFFFFF == key)
 
-        for box, found in map_in_order(find, boxes):
+        for box, found in evaluator.map(find, boxes):
             if ties <= found.size:
-                start = sum(axis.start * step for axis, step in zip(box, c_strides(self.tensor.shape), strict=True))
-                return int(start + found[ties - 1] + 1)
+                return int(find_offset(box, c_strides(self.tensor.shape)) + found[ties - 1] + 1)
             ties -= found.size
         raise AssertionError("a tensor gave other values on a second reading")
 
 
 def _ascend(histogram: Array, count: int) -> tuple[int, int]:
-    """The bin that holds the `count`th element from the start, and how many of its elements that takes."""
+    """Find the bin that holds the `count`th element from the start, and how many of its elements that takes."""
     running = np.cumsum(histogram)
     found = int(np.searchsorted(running, count))
     return found, int(count - running[found] + histogram[found])

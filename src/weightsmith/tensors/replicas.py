@@ -7,10 +7,11 @@ from functools import reduce
 import numpy as np
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.kernels.dtypes import Array, DType, as_bytes
+from weightsmith.kernels.dtypes import Array, DType, have_same_bits
 from weightsmith.tensors.boxes import Box
+from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.stored import constant
-from weightsmith.tensors.tensor import Computed, Tensor, convert_values
+from weightsmith.tensors.tensor import Computed, Tensor
 
 
 @dataclass(frozen=True)
@@ -21,24 +22,19 @@ class Agreed(Tensor):
     copy: Tensor
     complaint: str = field(compare=False, repr=False)
 
-    def fetch(self, box: Box, dtype: DType | None) -> Array:
-        values = self.first.exact(box)
-        if not have_same_bits(values, self.copy.exact(box)):
+    def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
+        values = self.first.fetch_exact(box, evaluator)
+        if not have_same_bits(values, self.copy.fetch_exact(box, evaluator)):
             raise WeightsmithError(self.complaint)
-        return convert_values(values, dtype)
+        return evaluator.convert(values, dtype)
 
 
 @dataclass(frozen=True)
 class ShareSum(Computed):
     shares: tuple[Tensor, ...]
 
-    def compute(self, box: Box) -> Array:
-        return reduce(np.add, (convert_values(share.exact(box), self.precision) for share in self.shares))
-
-
-def have_same_bits(first: Array, second: Array) -> bool:
-    word = np.uint8 if first.nbytes % 8 else np.uint64
-    return np.array_equal(np.frombuffer(as_bytes(first), word), np.frombuffer(as_bytes(second), word))
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
+        return reduce(np.add, (share.fetch_as(box, self.precision, evaluator) for share in self.shares))
 
 
 def require_equal(first: Tensor, copy: Tensor, complaint: str) -> Tensor:
@@ -52,5 +48,5 @@ def sum_shares(shares: Sequence[Tensor]) -> Tensor:
 
 
 def split_into_shares(tensor: Tensor, count: int) -> list[Tensor]:
-    """Small tensors whose total is exactly this one. Dividing could round, and adding +0 would change a -0."""
+    """Make small tensors whose total is exactly this one. Dividing could round, and adding +0 would change a -0."""
     return [tensor, *[constant(np.full(tensor.shape, -0.0, tensor.dtype))] * (count - 1)]

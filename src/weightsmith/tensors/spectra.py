@@ -11,13 +11,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.kernels.backend import backend
 from weightsmith.kernels.dtypes import FLOAT32, FLOAT64, Array, DType
-from weightsmith.tensors.boxes import Box
-from weightsmith.tensors.statistics import Statistic
-from weightsmith.tensors.sums import measuring
-from weightsmith.tensors.tensor import Computed, NotFiniteError, Tensor, choose_working_dtype
-from weightsmith.tensors.workers import map_in_order
+from weightsmith.tensors.boxes import Box, along
+from weightsmith.tensors.evaluator import Evaluator, NotFiniteError
+from weightsmith.tensors.graph import Statistic
+from weightsmith.tensors.tensor import Computed, Tensor, choose_working_dtype
 
 SLAB = 512  # rows read at a time, and the width of the strips of the Gram matrix that threads share out
 TOLERANCE = 1e-8  # on the residual of the eigenvectors, as a share of the largest eigenvalue
@@ -46,20 +44,23 @@ class TopSingular(Statistic[tuple[Array, ...]]):
     matrix: Tensor
     rank: int
 
-    def compute(self) -> tuple[Array, ...]:
+    def compute(self, evaluator: Evaluator) -> tuple[Array, ...]:
         long_axis = int(self.matrix.shape[1] > self.matrix.shape[0])
         quick = min(self.matrix.shape) >= LANCZOS_PAYS * (self.rank + SPARE) and self.matrix.precision != FLOAT64
         import_module("scipy.linalg")  # it brings a BLAS of its own, which can be limited only once it is loaded
+        basis = None
         with _one_at_a_time, threadpool_limits(1, "blas"):
-            basis = _solve_by_lanczos(_compute_gram(self.matrix, long_axis, FLOAT32), self.rank) if quick else None
+            if quick:
+                basis = _solve_by_lanczos(_compute_gram(self.matrix, long_axis, FLOAT32, evaluator), self.rank)
             if basis is None:
-                basis = _solve_by_lapack(_compute_gram(self.matrix, long_axis, FLOAT64), self.rank)
+                basis = _solve_by_lapack(_compute_gram(self.matrix, long_axis, FLOAT64, evaluator), self.rank)
         if basis is None:
             raise WeightsmithError(f"The SVD of a matrix of shape {list(self.matrix.shape)} did not converge.")
-        projected = np.concatenate([backend().matmul(slab, basis) for slab in _read_slabs(self.matrix, long_axis)])
+        slabs = _read_slabs(self.matrix, long_axis, FLOAT64, evaluator)
+        projected = np.concatenate([evaluator.kernels.matmul(slab, basis) for slab in slabs])
         long, values, turn = np.linalg.svd(projected, full_matrices=False)
         short, values, long = basis @ turn[: self.rank].T, values[: self.rank], long[:, : self.rank]
-        signs = np.sign(short[np.abs(short).argmax(0), range(self.rank)])  # signs that no solver's whim decides
+        signs = np.sign(short[np.abs(short).argmax(0), range(self.rank)])  # so that signs do not depend on the solver
         short, long = short * signs, long * signs
         return (short, values, long.T) if long_axis else (long, values, short.T)
 
@@ -108,22 +109,22 @@ def _solve_by_lapack(gram: Array, rank: int) -> Array | None:
     return np.asarray(vectors)
 
 
-def _compute_gram(matrix: Tensor, long_axis: int, dtype: DType) -> Array:
-    """Its lower triangle, in Fortran order."""
+def _compute_gram(matrix: Tensor, long_axis: int, dtype: DType, evaluator: Evaluator) -> Array:
+    """Compute the lower triangle of the Gram matrix, in Fortran order."""
     size = matrix.shape[1 - long_axis]
     gram = np.zeros((size, size), dtype, order="F")
-    for slab in _read_slabs(matrix, long_axis, dtype):
-        list(map_in_order(partial(_add_strip, gram, slab), range(0, size, SLAB)))
+    for slab in _read_slabs(matrix, long_axis, dtype, evaluator):
+        list(evaluator.map(partial(_add_strip, gram, slab), range(0, size, SLAB)))
     return gram
 
 
-def _add_strip(gram: Array, slab: Array, start: int) -> None:
-    """NumPy does half the work for the product of a block with itself."""
+def _add_strip(gram: Array, slab: Array, start: int, evaluator: Evaluator) -> None:
+    """Add one strip in two products, since NumPy does half the work for a block times itself."""
     stop = start + SLAB
     block = slab[:, start:stop]
     with np.errstate(over="ignore", invalid="ignore"):  # the caller checks the range
-        gram.T[start:stop, start:stop] += backend().matmul(block.T, block)
-        gram.T[start:stop, stop:] += backend().matmul(block.T, slab[:, stop:])
+        gram.T[start:stop, start:stop] += evaluator.kernels.matmul(block.T, block)
+        gram.T[start:stop, stop:] += evaluator.kernels.matmul(block.T, slab[:, stop:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,17 +134,16 @@ class LeadingQR(Statistic[tuple[Array, ...]]):
     matrix: Tensor
     rank: int
 
-    def compute(self) -> tuple[Array, ...]:
-        basis = np.linalg.qr(self.matrix.read((slice(None), slice(self.rank)), FLOAT64))[0]
-        slabs = enumerate(_read_slabs(self.matrix, 0))
+    def compute(self, evaluator: Evaluator) -> tuple[Array, ...]:
+        basis = np.linalg.qr(self.matrix.read((slice(None), slice(self.rank)), FLOAT64, evaluator))[0]
+        slabs = enumerate(_read_slabs(self.matrix, 0, FLOAT64, evaluator))
         return basis, np.asarray(sum(basis[i * SLAB : (i + 1) * SLAB].T @ slab for i, slab in slabs))
 
 
-def _read_slabs(matrix: Tensor, axis: int, dtype: DType = FLOAT64) -> Iterator[Array]:
-    """Runs of slices along an axis, which becomes their first."""
+def _read_slabs(matrix: Tensor, axis: int, dtype: DType, evaluator: Evaluator) -> Iterator[Array]:
+    """Yield runs of slices along an axis, which becomes their first."""
     for start in range(0, matrix.shape[axis], SLAB):
-        with measuring(None):
-            slab = matrix.read((*[slice(None)] * axis, slice(start, start + SLAB)), dtype)
+        slab = matrix.read(along(matrix.bounds, axis, start, start + SLAB), dtype, evaluator)
         if not np.isfinite(slab).all():
             raise NotFiniteError(matrix.dtype)
         yield slab.T if axis else slab
@@ -154,12 +154,12 @@ class Factor(Computed):
     factors: Statistic[tuple[Array, ...]]
     index: int
 
-    def compute(self, box: Box) -> Array:
-        return self.factors.value[self.index][box].astype(self.precision)
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
+        return self.factors.evaluate(evaluator)[self.index][box].astype(self.precision)
 
 
 def compute_top_singular(matrix: Tensor, rank: int) -> Singular:
-    """The largest singular triplets; fewer than `rank` if the matrix is smaller than that."""
+    """Find the largest singular triplets; fewer than `rank` if the matrix is smaller than that."""
     (rows, columns), rank = matrix.shape, min(rank, *matrix.shape)
     dtype, solved = choose_working_dtype(matrix.dtype), TopSingular(matrix, rank)
     shapes = (rows, rank), (rank,), (rank, columns)

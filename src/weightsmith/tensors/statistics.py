@@ -1,51 +1,14 @@
-"""Values that depend on a whole tensor, computed once and shared by all the tiles that need them."""
+"""The simplest statistics, and the test of whether two tensors are equal."""
 
-import threading
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
 
 import numpy as np
 
-from weightsmith.kernels.dtypes import FLOAT64, Array, DType, as_bytes
+from weightsmith.kernels.dtypes import FLOAT64, Array, DType, have_same_bits
 from weightsmith.tensors.boxes import Box
-from weightsmith.tensors.prefetching import prefetch
-from weightsmith.tensors.tensor import Computed, Node, Tensor, choose_working_dtype
-from weightsmith.tensors.workers import map_in_order
-
-Value = TypeVar("Value")
-
-
-@dataclass(frozen=True, eq=False)
-class Statistic(Node, ABC, Generic[Value]):
-    """The engine asks for `value` just before the first tensor that needs it, and releases it after the last."""
-
-    @abstractmethod
-    def compute(self) -> Value:
-        """Use `map_in_order` over tiles to spread the work."""
-
-    @property
-    def value(self) -> Value:
-        memo = vars(self)
-        with memo.setdefault("_lock", threading.Lock()):
-            if "_value" not in memo:
-                memo["_value"] = self.compute()
-            value: Value = memo["_value"]
-        return value
-
-    def release(self) -> None:
-        vars(self).pop("_value", None)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
-
-def list_statistics(node: Node) -> list[Statistic[Any]]:
-    """Every statistic that a node needs, each after those that it needs itself."""
-    memo = vars(node)  # remembered, since the experts of a layer can share one large graph
-    if "_needs" not in memo:
-        memo["_needs"] = tuple(dict.fromkeys(need for source in node.inputs for need in list_statistics(source)))
-    return [*memo["_needs"], node] if isinstance(node, Statistic) else list(memo["_needs"])
+from weightsmith.tensors.evaluator import SERIAL, Evaluator
+from weightsmith.tensors.graph import Statistic
+from weightsmith.tensors.tensor import Computed, Tensor, choose_working_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +17,8 @@ class Loaded(Statistic[Array]):
 
     tensor: Tensor
 
-    def compute(self) -> Array:
-        return np.ascontiguousarray(self.tensor.read(dtype=choose_working_dtype(self.tensor.precision)))
+    def compute(self, evaluator: Evaluator) -> Array:
+        return np.ascontiguousarray(self.tensor.read((), choose_working_dtype(self.tensor.precision), evaluator))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,15 +28,15 @@ class AxisMean(Statistic[Array]):
     tensor: Tensor
     axis: int
 
-    def compute(self) -> Array:
+    def compute(self, evaluator: Evaluator) -> Array:
         shape, axis = self.tensor.shape, self.axis
         total = np.zeros((*shape[:axis], 1, *shape[axis + 1 :]))
-        for box, part in map_in_order(self._sum, self.tensor.tiles()):
+        for box, part in evaluator.map(self._sum, self.tensor.tiles()):
             total[(*box[:axis], slice(None), *box[axis + 1 :])] += part
         return total / shape[axis]
 
-    def _sum(self, box: Box) -> tuple[Box, Array]:
-        return box, self.tensor.read(box, FLOAT64).sum(self.axis, keepdims=True)
+    def _sum(self, box: Box, evaluator: Evaluator) -> tuple[Box, Array]:
+        return box, self.tensor.read(box, FLOAT64, evaluator).sum(self.axis, keepdims=True)
 
 
 @dataclass(frozen=True)
@@ -82,33 +45,25 @@ class Broadcast(Computed):
 
     statistic: Statistic[Array]
 
-    def compute(self, box: Box) -> Array:
-        return np.broadcast_to(self.statistic.value, self.shape)[box].astype(self.precision)
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
+        return np.broadcast_to(self.statistic.evaluate(evaluator), self.shape)[box].astype(self.precision)
 
 
 def repeat_mean(tensor: Tensor, axis: int, count: int) -> Tensor:
-    """`count` copies of the tensor's mean row (or other slice along `axis`)."""
+    """Repeat the tensor's mean row (or other slice along `axis`) `count` times."""
     shape = (*tensor.shape[:axis], count, *tensor.shape[axis + 1 :])
     return Broadcast(tensor.dtype, shape, AxisMean(tensor, axis))
 
 
-def are_equal(first: Tensor, second: Tensor, dtype: DType | None = None) -> bool:
-    """Whether both give the same bytes in `dtype` (by default the first's). Stops at the first difference."""
+def are_equal(first: Tensor, second: Tensor, dtype: DType | None = None, evaluator: Evaluator = SERIAL) -> bool:
+    """Tell whether both give the same bytes in `dtype` (by default the first's), stopping at the first difference."""
     if first.shape != second.shape:
         return False
     if first == second:
         return True
     dtype = first.dtype if dtype is None else dtype
 
-    def same(box: Box) -> bool:
-        return as_bytes(first.read(box, dtype)).tobytes() == as_bytes(second.read(box, dtype)).tobytes()
+    def compare(_: str, box: Box, worker: Evaluator) -> bool:
+        return have_same_bits(first.read(box, dtype, worker), second.read(box, dtype, worker))
 
-    boxes = first.tiles()
-    try:
-        if not same(next(boxes)):  # usually settled here, before anything is fetched ahead
-            return False
-        with prefetch([[first, second]]):
-            return all(map(same, boxes))
-    finally:
-        for statistic in (*list_statistics(first), *list_statistics(second)):
-            statistic.release()
+    return all(same for _, _, same in evaluator.map_tiles(compare, {"": (first, second)}, on_demand=True))

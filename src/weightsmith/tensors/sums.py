@@ -1,18 +1,16 @@
-"""Weighted sums, computed differences first, and the measure of what rounding does to them."""
+"""Weighted sums, computed differences first."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
-from weightsmith.kernels.backend import backend
 from weightsmith.kernels.dtypes import Array, DType
 from weightsmith.tensors.boxes import Box
+from weightsmith.tensors.evaluator import Evaluator, NotFiniteError, Rounding
 from weightsmith.tensors.stored import zeros
-from weightsmith.tensors.tensor import NotFiniteError, Tensor, choose_working_dtype
+from weightsmith.tensors.tensor import Arithmetic, Tensor
 from weightsmith.tensors.views import cast
 
 Weight = Fraction | float
@@ -26,68 +24,30 @@ class Change(NamedTuple):
     minus: Tensor | None = None
 
 
-@dataclass
-class Rounding:
-    """Squared sizes of the updates that were asked for, and of the errors that rounding added to them."""
-
-    update: float = 0.0
-    error: float = 0.0
-
-    def add(self, other: "Rounding") -> None:
-        self.update += other.update
-        self.error += other.error
-
-    @property
-    def retained(self) -> float | None:
-        return max(0.0, 1 - self.error / self.update) if self.update else None
-
-
-_rounding: ContextVar[Rounding | None] = ContextVar("rounding", default=None)
-
-
-@contextmanager
-def measuring(rounding: Rounding | None) -> Iterator[None]:
-    """Add to `rounding` whenever this thread rounds an updated tensor."""
-    token = _rounding.set(rounding)
-    try:
-        yield
-    finally:
-        _rounding.reset(token)
-
-
 @dataclass(frozen=True)
-class WeightedSum(Tensor):
+class WeightedSum(Arithmetic):
     """`anchor + sum(changes)`. The changes are summed first, so that small ones are not lost one by one."""
 
     anchor: Tensor | None
     changes: tuple[Change, ...]
 
-    computed = True
-
-    @cached_property
-    def precision(self) -> DType:
-        return choose_working_dtype(self.dtype, *(operand.precision for operand in self.operands))
-
-    def fetch(self, box: Box, dtype: DType | None) -> Array:
-        values: dict[int, Array] = {}
-        with measuring(None):
-            for operand in self.operands:  # one tensor is often both the anchor and a subtrahend
-                if id(operand) not in values:
-                    values[id(operand)] = operand.exact(box)
+    def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
+        operands = {id(operand): operand for operand in self.operands}  # the anchor is often a subtrahend too
+        values = {key: operand.fetch_exact(box, evaluator) for key, operand in operands.items()}
         differences = [(weight, values[id(plus)], values.get(id(minus))) for weight, plus, minus in self.changes]
-        out, bad, update, error = backend().combine(
+        out, bad, update, error = evaluator.kernels.combine(
             values.get(id(self.anchor)), differences, self.precision, self.precision if dtype is None else dtype
         )
         if dtype is not None:
             if bad:
                 raise NotFiniteError(dtype)
-            if self.anchor and (rounding := _rounding.get()):
-                rounding.add(Rounding(update, error))
+            if self.anchor and evaluator.rounding:
+                evaluator.rounding.add(Rounding(update, error))
         return out
 
 
 def add_changes(anchor: Tensor, changes: Iterable[Change]) -> Tensor:
-    """The anchor plus the changes, in the anchor's dtype."""
+    """Add the changes to the anchor, in the anchor's dtype."""
     if not (changes := tuple(change for change in changes if change.weight)):
         return anchor
     assert all(change.plus.shape == anchor.shape for change in changes)
@@ -97,7 +57,7 @@ def add_changes(anchor: Tensor, changes: Iterable[Change]) -> Tensor:
 
 
 def sum_weighted(terms: Iterable[tuple[Weight, Tensor]], dtype: DType) -> Tensor:
-    """`sum(weight * tensor)`, regrouped into one anchor and differences between the tensors."""
+    """Build `sum(weight * tensor)`, regrouped into one anchor and differences between the tensors."""
     weights: dict[Tensor, Weight] = {}
     for weight, tensor in terms:
         count, known = len(weights), weights.setdefault(tensor, weight)
@@ -114,7 +74,7 @@ def sum_weighted(terms: Iterable[tuple[Weight, Tensor]], dtype: DType) -> Tensor
 
 
 def to_fraction(weight: Weight) -> Fraction:
-    """The decimal that was written, so that 0.1 + 0.2 + 0.7 is 1."""
+    """Take the decimal that was written, so that 0.1 + 0.2 + 0.7 is 1."""
     return Fraction(str(weight))
 
 

@@ -3,16 +3,28 @@
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from weightsmith.kernels.dtypes import Array, DType
-from weightsmith.tensors.boxes import Box, Shape, along, c_strides, clip_box, extent, whole
-from weightsmith.tensors.stored import STRIDED_TILE, Stored, make_strided
-from weightsmith.tensors.tensor import TILE, Tensor, convert_values
+from weightsmith.tensors.boxes import (
+    Box,
+    Shape,
+    along,
+    c_strides,
+    clip_box,
+    extent,
+    find_offset,
+    halve_box,
+    shift_box,
+    whole,
+)
+from weightsmith.tensors.evaluator import Evaluator
+from weightsmith.tensors.stored import STRIDED_TILE, Stored, count_span, make_strided
+from weightsmith.tensors.tensor import TILE, Tensor
 
 
 @dataclass(frozen=True)
@@ -23,8 +35,8 @@ class Cast(Tensor):
 
     computed = True
 
-    def fetch(self, box: Box, dtype: DType | None) -> Array:
-        return self.inner.fetch(box, dtype)
+    def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
+        return self.inner.fetch(box, dtype, evaluator)
 
 
 @dataclass(frozen=True)
@@ -39,8 +51,8 @@ class Rounded(Tensor):
     def precision(self) -> DType:
         return self.dtype
 
-    def fetch(self, box: Box, dtype: DType | None) -> Array:
-        return convert_values(self.inner.fetch(box, self.dtype), dtype)
+    def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
+        return evaluator.convert(self.inner.fetch(box, self.dtype, evaluator), dtype)
 
 
 @dataclass(frozen=True)
@@ -48,9 +60,11 @@ class Slice(Tensor):
     inner: Tensor
     corner: Shape
 
-    def fetch(self, box: Box, dtype: DType | None) -> Array:
-        moved = (slice(a.start + by, a.stop + by) for a, by in zip(box, self.corner, strict=True))
-        return self.inner.fetch(tuple(moved), dtype)
+    def locate_inputs(self, box: Box) -> Iterator[tuple[Tensor, Box]]:
+        yield self.inner, shift_box(box, self.corner)
+
+    def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
+        return self.inner.fetch(shift_box(box, self.corner), dtype, evaluator)
 
 
 @dataclass(frozen=True)
@@ -62,33 +76,37 @@ class Permute(Tensor):
     def tile(self) -> int:
         return max(self.inner.tile, STRIDED_TILE)
 
-    def fetch(self, box: Box, dtype: DType | None) -> Array:
-        inner_box = tuple(box[self.axes.index(axis)] for axis in range(len(box)))
-        return self.inner.fetch(inner_box, dtype).transpose(self.axes)
+    def locate_inputs(self, box: Box) -> Iterator[tuple[Tensor, Box]]:
+        yield self.inner, tuple(box[self.axes.index(axis)] for axis in range(len(box)))
+
+    def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
+        ((inner, inner_box),) = self.locate_inputs(box)
+        return inner.fetch(inner_box, dtype, evaluator).transpose(self.axes)
 
 
 @dataclass(frozen=True)
 class Reshape(Tensor):
     inner: Tensor
 
-    def fetch(self, box: Box, dtype: DType | None) -> Array:
-        """Reads the run of elements from the box's first to its last, a part at a time if that is long."""
+    def locate_inputs(self, box: Box) -> Iterator[tuple[Tensor, Box]]:
+        """Cover the run of elements from the box's first to its last."""
+        start = find_offset(box, strides := c_strides(self.shape))
+        parts = _cover_run(self.inner.shape, start, start + count_span(extent(box), strides))
+        return ((self.inner, part) for part in parts)
+
+    def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
         shape, strides = extent(box), c_strides(self.shape)
-        start = sum(axis.start * stride for axis, stride in zip(box, strides, strict=True))
-        stop = 1 + sum((axis.stop - 1) * stride for axis, stride in zip(box, strides, strict=True))
-        if stop - start > max(2 * math.prod(shape), TILE):
+        if count_span(shape, strides) > max(2 * math.prod(shape), TILE):  # the run is mostly unwanted elements
             axis = next(axis for axis, size in enumerate(shape) if size > 1)
-            first, middle, last = box[axis].start, box[axis].start + shape[axis] // 2, box[axis].stop
-            halves = along(box, axis, first, middle), along(box, axis, middle, last)
-            return np.concatenate([self.fetch(half, dtype) for half in halves], axis)
-        parts = [self.inner.fetch(part, dtype).reshape(-1) for part in _run(self.inner.shape, start, stop)]
+            return np.concatenate([self.fetch(half, dtype, evaluator) for half in halve_box(box, axis)], axis)
+        parts = [inner.fetch(part, dtype, evaluator).reshape(-1) for inner, part in self.locate_inputs(box)]
         run = np.ascontiguousarray(_join(parts, 0))
         data = run.view(np.uint8).data
         return np.ndarray(shape, run.dtype, data, 0, [stride * run.itemsize for stride in strides])
 
 
-def _run(shape: Shape, start: int, stop: int) -> list[Box]:
-    """The few boxes that hold elements `start` to `stop` of a C array, in order."""
+def _cover_run(shape: Shape, start: int, stop: int) -> list[Box]:
+    """List the few boxes that hold elements `start` to `stop` of a C array, in order."""
     if not shape:
         return [()]
     row, boxes = math.prod(shape[1:]), []
@@ -99,7 +117,7 @@ def _run(shape: Shape, start: int, stop: int) -> list[Box]:
             start += rows * row
         else:
             end = min(row, stop - index * row)
-            boxes += [(slice(index, index + 1), *rest) for rest in _run(shape[1:], inside, end)]
+            boxes += [(slice(index, index + 1), *rest) for rest in _cover_run(shape[1:], inside, end)]
             start = index * row + end
     return boxes
 
@@ -113,14 +131,17 @@ class Concatenate(Tensor):
     def _edges(self) -> list[int]:
         return [0, *itertools.accumulate(part.shape[self.axis] for part in self.parts)]
 
-    def fetch(self, box: Box, dtype: DType | None) -> Array:
+    def locate_inputs(self, box: Box) -> Iterator[tuple[Tensor, Box]]:
         start, stop, edges = box[self.axis].start, box[self.axis].stop, self._edges
-        pieces = []
         for index in range(bisect_right(edges, start) - 1, bisect_right(edges, stop - 1)):
             first, last = max(start, edges[index]) - edges[index], min(stop, edges[index + 1]) - edges[index]
-            piece = self.parts[index].fetch(along(box, self.axis, first, last), dtype)
-            pieces.append(convert_values(piece, self.precision) if dtype is None else piece)
-        return _join(pieces, self.axis)
+            yield self.parts[index], along(box, self.axis, first, last)
+
+    def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
+        pieces = (part.fetch(inner_box, dtype, evaluator) for part, inner_box in self.locate_inputs(box))
+        return _join(
+            [evaluator.convert(piece, self.precision if dtype is None else dtype) for piece in pieces], self.axis
+        )
 
 
 @dataclass(frozen=True)
@@ -129,10 +150,13 @@ class Take(Tensor):
     axis: int
     indices: bytes = field(repr=False)  # int64; bytes keep the node comparable
 
-    def fetch(self, box: Box, dtype: DType | None) -> Array:
+    def locate_inputs(self, box: Box) -> Iterator[tuple[Tensor, Box]]:
+        yield self.inner, self.inner.bounds
+
+    def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
         wanted, order = np.unique(np.frombuffer(self.indices, np.int64)[box[self.axis]], return_inverse=True)
         runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
-        pieces = [self.inner.fetch(along(box, self.axis, int(r[0]), int(r[-1]) + 1), dtype) for r in runs]
+        pieces = [self.inner.fetch(along(box, self.axis, int(r[0]), int(r[-1]) + 1), dtype, evaluator) for r in runs]
         return _join(pieces, self.axis).take(order, self.axis)
 
 
@@ -149,7 +173,7 @@ def round_to(tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    """`tensor[start:stop]` along one axis."""
+    """Take `tensor[start:stop]` along one axis."""
     box = clip_box(along(whole(tensor.shape), axis, start, stop), tensor.shape)
     if extent(box) == tensor.shape:
         return tensor
@@ -184,7 +208,7 @@ def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def concatenate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """The result has the first part's dtype."""
+    """Join the parts along an axis, in the first part's dtype."""
     before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
     assert all((part.shape[:axis], part.shape[axis + 1 :]) == (before, after) for part in parts)
     dtype = parts[0].dtype
@@ -195,7 +219,7 @@ def concatenate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def take(tensor: Tensor, indices: Sequence[int] | Array, axis: int = 0) -> Tensor:
-    """The rows (or other slices along `axis`) at these indices, which may repeat."""
+    """Select the rows (or other slices along `axis`) at these indices, which may repeat."""
     chosen = np.asarray(indices, np.int64)
     assert np.all((chosen >= 0) & (chosen < tensor.shape[axis]))
     if np.all(np.diff(chosen) == 1):

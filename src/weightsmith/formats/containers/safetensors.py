@@ -12,11 +12,11 @@ import numpy as np
 from weightsmith import limits
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.contents import Contents, check_shape, make_damage_error, make_truncation_error
-from weightsmith.formats.output import Render
 from weightsmith.kernels.dtypes import DType
 from weightsmith.storage.sink import Sink
 from weightsmith.storage.source import Source, parse_json
 from weightsmith.tensors.boxes import Shape
+from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.stored import Stored
 from weightsmith.tensors.tensor import Tensor
 
@@ -116,7 +116,7 @@ class SafetensorsFile:
     def size(self) -> int:
         return len(self._header) + sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def write(self, sink: Sink, render: Render) -> None:
+    def write(self, sink: Sink, evaluator: Evaluator) -> None:
         sink.write(self._header)
-        for _, data in render(self._ordered):
+        for _, data in evaluator.stream_bytes(self._ordered):
             sink.write(data)

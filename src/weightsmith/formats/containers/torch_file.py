@@ -23,7 +23,7 @@ from weightsmith.formats.containers.safetensors import TAGS
 from weightsmith.kernels.dtypes import DType
 from weightsmith.storage.reader import open_reader
 from weightsmith.storage.source import Source
-from weightsmith.tensors.stored import Stored, make_strided, span
+from weightsmith.tensors.stored import Stored, count_span, make_strided
 from weightsmith.tensors.tensor import Tensor
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -172,7 +172,7 @@ def _unpickle(file: Any, source: Source, locate: Callable[[str, int], tuple[int,
         shape = check_shape(shape, source)
         if not isinstance(storage, _Storage) or len(strides) != len(shape) or not are_counts((offset, *strides)):
             raise ValueError
-        if 0 not in shape and (offset + span(shape, strides)) * dtype.itemsize > storage.size:
+        if 0 not in shape and (offset + count_span(shape, strides)) * dtype.itemsize > storage.size:
             raise make_damage_error(source, "a tensor reaches past the end of its storage")
         if any(extra):
             raise WeightsmithError(

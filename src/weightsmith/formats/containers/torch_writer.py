@@ -11,9 +11,9 @@ from zlib_ng.zlib_ng import crc32  # the standard library's would take longer th
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.torch_file import STORAGE_DTYPES, ZIP_MAGIC
-from weightsmith.formats.output import Render
 from weightsmith.storage.sink import Sink
 from weightsmith.tensors.boxes import c_strides
+from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.tensor import Tensor
 
 ALIGNMENT = 64  # of each member's data, so that `mmap=True` gives aligned tensors
@@ -57,8 +57,9 @@ class TorchFile:
     def size(self) -> int:
         return self._members[-1].end + len(_pack_directory(self._members, [0] * len(self._members)))
 
-    def write(self, sink: Sink, render: Render) -> None:
-        storages = ((data for _, data in run) for _, run in groupby(render(self.tensors), lambda pair: pair[0]))
+    def write(self, sink: Sink, evaluator: Evaluator) -> None:
+        runs = groupby(evaluator.stream_bytes(self.tensors), lambda pair: pair[0])
+        storages = ((data for _, data in run) for _, run in runs)
         bodies: Iterator[Iterable[bytes | memoryview]] = chain(([data] for data in self._preamble.values()), storages)
         checksums = []
         for member, chunks in zip(self._members, bodies, strict=True):

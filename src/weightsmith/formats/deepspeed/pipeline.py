@@ -9,6 +9,7 @@ from weightsmith.errors import WeightsmithError, abridge, pluralise, refuse
 from weightsmith.formats.deepspeed.files import Save, with_rows_stated
 from weightsmith.formats.deepspeed.layer_files import Layers, read_layers
 from weightsmith.formats.record import RECORD, check_record
+from weightsmith.kernels.dtypes import have_same_bits
 from weightsmith.naming.pipeline_layouts.entries import PipelineEntry, check_divisible, find_missing, list_entries
 from weightsmith.naming.pipeline_layouts.schema import (
     PIPELINE,
@@ -22,7 +23,7 @@ from weightsmith.naming.pipeline_layouts.sizes import Sizes
 from weightsmith.naming.tying import TIE_SETTING, may_tie
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.local import LocalFile, open_local_file
-from weightsmith.tensors.replicas import have_same_bits, require_equal
+from weightsmith.tensors.replicas import require_equal
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import narrow
 from weightsmith.tokenizer.vocabulary import read_vocabulary

@@ -20,10 +20,12 @@ from weightsmith.formats.folders import Request, assemble
 from weightsmith.formats.shards import SHARD, read_weights
 from weightsmith.sidefiles import SideFiles
 from weightsmith.storage.source import Bytes, Folder, Source, parse_json
-from weightsmith.tensors.chunks import Grid, hash_content
+from weightsmith.tensors.boxes import Grid
+from weightsmith.tensors.chunks import hash_content
+from weightsmith.tensors.evaluator import SERIAL, Evaluator
 from weightsmith.tensors.exact_delta import BaseTensor, Chunk, ExactDelta, decompress
+from weightsmith.tensors.graph import Node
 from weightsmith.tensors.stored import Stored
-from weightsmith.tensors.tensor import Node
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,15 @@ class Payloads(Node):
 
     @cached_property
     def edges(self) -> list[int]:
-        return list(
-            itertools.accumulate((row[0] for row in schema.ROW.iter_unpack(self.rows)), initial=self.data.offset)
-        )
+        return list(itertools.accumulate((row[0] for row in schema.ROW.iter_unpack(self.rows)), initial=0))
 
     @property
     def complaint(self) -> str:
         return str(make_damage_error(self.data.source, f"the data for {self.name} does not match its hash"))
 
-    def chunk(self, index: int) -> Chunk:
-        size, payload_hash, base_hash, target_hash = schema.ROW.unpack_from(self.rows, index * schema.ROW.size)
-        payload = self.data.source.read(self.edges[index], size).tobytes() if size else b""
+    def read_chunk(self, index: int, evaluator: Evaluator) -> Chunk:
+        _, payload_hash, base_hash, target_hash = schema.ROW.unpack_from(self.rows, index * schema.ROW.size)
+        payload = self.data.read((slice(*self.edges[index : index + 2]),), evaluator=evaluator).tobytes()
         if hash_content(payload) != payload_hash:
             raise WeightsmithError(self.complaint)
         return Chunk(payload, base_hash, target_hash)
@@ -60,10 +60,10 @@ class StoredDelta(ExactDelta):
     def computed(self) -> bool:
         return self.payloads.data.size > 0
 
-    def chunk(self, index: int) -> Chunk:
-        return self.payloads.chunk(index)
+    def read_chunk(self, index: int, evaluator: Evaluator) -> Chunk:
+        return self.payloads.read_chunk(index, evaluator)
 
-    def sample(self) -> bytes:
+    def read_sample(self) -> bytes:
         return self.payloads.rows
 
 
@@ -81,7 +81,7 @@ class PackedFile(Source):
         return np.frombuffer(b"".join(map(self._unpack, indices)), np.uint8, size, offset % self.step).copy()
 
     def _unpack(self, index: int) -> bytes:
-        chunk, complaint = self.payloads.chunk(index), self.payloads.complaint
+        chunk, complaint = self.payloads.read_chunk(index, SERIAL), self.payloads.complaint
         data = decompress(chunk.payload, min(self.step, self.size - index * self.step), complaint)
         if hash_content(data) != chunk.target_hash:
             raise WeightsmithError(complaint)

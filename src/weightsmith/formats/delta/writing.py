@@ -12,13 +12,14 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.safetensors import TAGS
 from weightsmith.formats.delta import MAGIC, STEM, SUFFIX, schema
 from weightsmith.formats.delta.paths import check_side_files
-from weightsmith.formats.output import OutputFile, Render, sort_naturally, split_into_shards
+from weightsmith.formats.output import OutputFile, sort_naturally, split_into_shards
 from weightsmith.formats.record import describe
 from weightsmith.storage.sink import Sink
 from weightsmith.storage.source import Source
-from weightsmith.tensors.chunks import Grid, hash_content, map_chunks
+from weightsmith.tensors.boxes import Box, Grid
+from weightsmith.tensors.chunks import hash_content
+from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.exact_delta import Chunk, ExactDelta
-from weightsmith.tensors.workers import map_in_order
 
 SIDE_FILE_LEVEL = 6
 
@@ -33,34 +34,37 @@ class DeltaFile:
 
     @cached_property
     def size(self) -> int:
-        """If nothing compresses."""
+        """The size if nothing compresses."""
         chunks = sum(len(tensor.grid) for tensor in self.tensors.values())
         chunks += sum(len(self._make_grid(file)) for file in self.files.values())
         data = sum(tensor.nbytes for tensor in self.tensors.values()) + sum(f.size for f in self.files.values())
         overhead = chunks * (schema.ROW.size + schema.bound_payload(0)) + schema.HEADER.size + schema.FOOTER.size
         return schema.bound_payload(data) + overhead + len(self.index)
 
-    def write(self, sink: Sink, render: Render) -> None:
+    def write(self, sink: Sink, evaluator: Evaluator) -> None:
         sink.write(schema.HEADER.pack(MAGIC, schema.VERSION))
         table = bytearray()
-        for payload, base_hash, target_hash in self._encode_chunks():
+        for payload, base_hash, target_hash in self._encode_chunks(evaluator.uncounted):
             sink.write(payload)
             table += schema.ROW.pack(len(payload), hash_content(payload), base_hash, target_hash)
         ending = bytes(table) + self.index
         sink.write(ending + schema.FOOTER.pack(len(table), len(self.index), hash_content(ending), MAGIC))
 
-    def _encode_chunks(self) -> Iterator[Chunk]:
-        elements = self.chunk_elements
-        yield from (chunk for _, chunk in map_chunks(lambda n, i: self.tensors[n].chunk(i), self.tensors, elements))
+    def _encode_chunks(self, evaluator: Evaluator) -> Iterator[Chunk]:
+        def encode(name: str, box: Box, worker: Evaluator) -> Chunk:
+            return self.tensors[name].read_chunk(self.tensors[name].grid.find_chunks(box)[0], worker)
+
+        groups = {name: [tensor] for name, tensor in self.tensors.items() if tensor.size}
+        yield from (chunk for _, _, chunk in evaluator.map_tiles(encode, groups, self.chunk_elements))
         pieces = ((file, index) for file in self.files.values() for index in range(len(self._make_grid(file))))
-        yield from map_in_order(self._compress, pieces)
+        yield from evaluator.map(self._compress, pieces)
 
     def _make_grid(self, file: Source) -> Grid:
         return Grid((file.size,), self.chunk_elements)
 
-    def _compress(self, piece: tuple[Source, int]) -> Chunk:
+    def _compress(self, piece: tuple[Source, int], _: Evaluator) -> Chunk:
         file, index = piece
-        (span,) = self._make_grid(file).box(index)
+        (span,) = self._make_grid(file).locate(index)
         data = file.read(span.start, span.stop - span.start)
         return Chunk(zstandard.compress(data.data, SIDE_FILE_LEVEL), hash_content(b""), hash_content(data))
 
@@ -78,7 +82,7 @@ def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
     groups = split_into_shards(unique, max_shard_size)
     identity = _identify(checkpoint, unique) if len(groups) > 1 else ""
 
-    def part(number: int, tensors: dict[str, ExactDelta]) -> DeltaFile:
+    def make_part(number: int, tensors: dict[str, ExactDelta]) -> DeltaFile:
         files = dict(sorted(checkpoint.files.items())) if number == 1 else {}
         index = schema.Index(
             part=number,
@@ -94,7 +98,7 @@ def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
         text = json.dumps(index.model_dump(), separators=(",", ":")).encode()
         return DeltaFile(STEM + numbering + SUFFIX, text, index.chunk_elements, tensors, files)
 
-    return [part(number, {name: unique[name] for name in group}) for number, group in enumerate(groups, 1)]
+    return [make_part(number, {name: unique[name] for name in group}) for number, group in enumerate(groups, 1)]
 
 
 def _make_entry(names: list[str], tensor: ExactDelta) -> schema.TensorEntry:
@@ -105,6 +109,6 @@ def _make_entry(names: list[str], tensor: ExactDelta) -> schema.TensorEntry:
 
 
 def _identify(checkpoint: Checkpoint, tensors: Mapping[str, ExactDelta]) -> str:
-    """Keeps apart the parts of two releases of one fine-tune. Each part is written alone, so it comes from samples."""
+    """Make an id that tells two releases' parts apart. It comes from samples, since each part is written alone."""
     history = json.dumps(describe(checkpoint.history)).encode()
-    return hash_content(history + b"".join(hash_content(tensor.sample()) for tensor in tensors.values())).hex()
+    return hash_content(history + b"".join(hash_content(tensor.read_sample()) for tensor in tensors.values())).hex()

@@ -11,6 +11,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, Array
 from weightsmith.tensors.boxes import Box, Shape
+from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.statistics import Loaded
 from weightsmith.tensors.tensor import Computed, Tensor
 from weightsmith.tensors.views import reshape
@@ -28,10 +29,11 @@ class BlockScaled(Computed):
     scales: Loaded
     block: Shape
 
-    def compute(self, box: Box) -> Array:
-        values = _ALL_CODES.view(self.codes.dtype).astype(FLOAT32).take(self.codes.read(box).view(np.uint8))
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
+        codes = self.codes.read(box, evaluator=evaluator)
+        values = _ALL_CODES.view(codes.dtype).astype(FLOAT32).take(codes.view(np.uint8))
         blocks = (np.arange(axis.start, axis.stop) // size for axis, size in zip(box, self.block, strict=True))
-        scales = self.scales.value
+        scales = self.scales.evaluate(evaluator)
         for axis, indices in enumerate(blocks):
             scales = scales.take(indices, axis) if scales.shape[axis] > 1 else scales
         return np.asarray(values * scales, self.precision)
@@ -46,7 +48,7 @@ def find_unsupported(settings: Mapping[str, Any]) -> str | None:
 
 
 def dequantise(tensors: dict[str, Tensor], checkpoint: Checkpoint, settings: Mapping[str, Any]) -> list[str]:
-    """In place. Returns the names of the weights."""
+    """Replace codes and scales by weights, in place, and return the weights' names."""
     stated = checkpoint.files.setting("dtype") or checkpoint.files.setting("torch_dtype")
     dtype = FLOAT16 if stated == "float16" else FLOAT32 if stated == "float32" else BFLOAT16
     done = []
@@ -81,7 +83,7 @@ def _read_block_size(settings: Mapping[str, Any]) -> list[int]:
 
 
 def _infer_block_size(shape: Shape, grid: Shape, stated: list[int]) -> Shape | None:
-    """The last block of an axis may be short, and then only the config tells the size."""
+    """Find the size of a block, which only the config tells where the last one is short."""
     if len(shape) != len(grid) or 0 in grid:
         return None
     block = (*[1] * len(shape), *stated)[len(stated) :]

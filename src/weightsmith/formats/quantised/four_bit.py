@@ -13,11 +13,11 @@ from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, as_byt
 from weightsmith.naming.architectures import Architecture
 from weightsmith.storage.source import parse_json
 from weightsmith.tensors.boxes import Box
-from weightsmith.tensors.statistics import Loaded, Statistic
-from weightsmith.tensors.sums import measuring
+from weightsmith.tensors.evaluator import Evaluator
+from weightsmith.tensors.graph import Statistic
+from weightsmith.tensors.statistics import Loaded
 from weightsmith.tensors.tensor import TILE, Computed, Tensor
 from weightsmith.tensors.views import Permute, Reshape, Rounded, reshape, round_to, transpose
-from weightsmith.tensors.workers import map_in_order
 
 STATE = ".quant_state.bitsandbytes__"
 BLOCK, SCALES_PER_BLOCK = 64, 256
@@ -44,9 +44,10 @@ class NestedScales(Statistic[Array]):
     block: int
     offset: float
 
-    def compute(self) -> Array:
-        scales = self.scales.read(dtype=FLOAT32)[np.arange(self.codes.size) // self.block]
-        return np.asarray(self.levels.read(dtype=FLOAT32)[self.codes.read()] * scales + np.float32(self.offset))
+    def compute(self, evaluator: Evaluator) -> Array:
+        levels, scales = (tensor.read((), FLOAT32, evaluator) for tensor in (self.levels, self.scales))
+        values = levels[self.codes.read(evaluator=evaluator)] * scales[np.arange(self.codes.size) // self.block]
+        return np.asarray(values + np.float32(self.offset))
 
 
 @dataclass(frozen=True)
@@ -60,22 +61,22 @@ class Unpacked(Computed):
 
     precision = FLOAT32
 
-    def compute(self, box: Box) -> Array:
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
         start, stop, width = box[0].start, box[0].stop, 2 * self.packed.dtype.itemsize
-        data = np.frombuffer(as_bytes(self.packed.read((slice(start // width, -(-stop // width)),))), np.uint8)
-        levels = self.levels.value
+        packed = self.packed.read((slice(start // width, -(-stop // width)),), evaluator=evaluator)
+        data, levels = np.frombuffer(as_bytes(packed), np.uint8), self.levels.evaluate(evaluator)
         pairs = np.stack([levels.repeat(16), np.tile(levels, 16)], 1).view(np.uint64).reshape(-1)
         values = pairs.take(data).view(FLOAT32)[start % width :][: stop - start]
-        return np.asarray(values * _repeat_scales(self.scales.value, self.block, start, stop))
+        return np.asarray(values * _repeat_scales(self.scales.evaluate(evaluator), self.block, start, stop))
 
 
 def _repeat_scales(scales: Array, block: int, start: int, stop: int) -> Array:
-    """The scale of each element from `start` to `stop`."""
+    """Return the scale of each element from `start` to `stop`."""
     return scales[start // block : -(-stop // block)].repeat(block)[start % block :][: stop - start]
 
 
 def dequantise(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> list[str]:
-    """In place. Returns the names of the weights."""
+    """Replace codes and scales by weights, in place, and return the weights' names."""
     states = {key.partition(STATE)[0]: key for key in tensors if STATE in key}
     for name, key in states.items():
         where = f"{key} in {checkpoint.label}"
@@ -118,32 +119,32 @@ def _require(condition: bool) -> None:
 class BlockMaxima(Statistic[Array]):
     flat: Tensor
 
-    def compute(self) -> Array:
-        return np.concatenate(list(map_in_order(self._find_maxima, range(0, self.flat.size, TILE))))
+    def compute(self, evaluator: Evaluator) -> Array:
+        return np.concatenate(list(evaluator.map(self._find_maxima, range(0, self.flat.size, TILE))))
 
-    def _find_maxima(self, start: int) -> Array:
-        values = np.abs(self.flat.read((slice(start, start + TILE),), FLOAT32))
+    def _find_maxima(self, start: int, evaluator: Evaluator) -> Array:
+        values = np.abs(self.flat.read((slice(start, start + TILE),), FLOAT32, evaluator))
         return np.asarray(np.maximum.reduceat(values, range(0, values.size, BLOCK)))
 
 
 @dataclass(frozen=True, eq=False)
 class RoundedScales(Statistic[Array]):
-    """After double quantisation: their distances from their mean, in 8 bits."""
+    """The scales after double quantisation, which keeps their distances from their mean in 8 bits."""
 
     maxima: BlockMaxima
 
-    def compute(self) -> Array:
-        offset = np.float32(self.maxima.value.mean(dtype=np.float64))
-        centred = self.maxima.value - offset
+    def compute(self, evaluator: Evaluator) -> Array:
+        maxima = self.maxima.evaluate(evaluator)
+        centred = maxima - (offset := np.float32(maxima.mean(dtype=np.float64)))
         outer = np.maximum.reduceat(np.abs(centred), range(0, centred.size, SCALES_PER_BLOCK))
         each = _repeat_scales(outer, SCALES_PER_BLOCK, 0, centred.size)
         return np.asarray(_round_to_levels(centred, each, _build_dynamic_levels()) * each + offset)
 
 
 def _build_dynamic_levels() -> Array:
-    """For each of seven decades, the middles of twice as many equal steps as in the decade below."""
+    """Build bitsandbytes' 8-bit levels: seven decades, each with twice as many equal steps as the one below."""
     edges = (np.linspace(0.1, 1, 2**decade + 1) * 10.0 ** (decade - 6) for decade in range(7))
-    positive = np.concatenate([(own[:-1] + own[1:]) / 2 for own in edges])
+    positive = np.concatenate([(steps[:-1] + steps[1:]) / 2 for steps in edges])
     return np.concatenate([-positive[::-1], [0], positive, [1]]).astype(FLOAT32)
 
 
@@ -161,16 +162,17 @@ class RoundTrip(Computed):
 
     precision = FLOAT32
 
-    def compute(self, box: Box) -> Array:
-        start, stop = box[0].start, box[0].stop
-        with measuring(None):
-            values = self.flat.read(box, FLOAT32)
-        levels = _round_to_levels(values, _repeat_scales(self.maxima.value, BLOCK, start, stop), LEVELS[self.levels])
-        return np.asarray(levels * _repeat_scales(self.scales.value, BLOCK, start, stop))
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
+        maxima, scales = (
+            _repeat_scales(statistic.evaluate(evaluator), BLOCK, box[0].start, box[0].stop)
+            for statistic in (self.maxima, self.scales)
+        )
+        values = self.flat.read(box, FLOAT32, evaluator)
+        return np.asarray(_round_to_levels(values, maxima, LEVELS[self.levels]) * scales)
 
 
 def round_trip(tensor: Tensor, scheme: str) -> Tensor:
-    """Quantised and restored, in blocks over the tensor as it lies."""
+    """Quantise a tensor and restore it, in blocks over its elements in stored order."""
     levels = scheme.removesuffix("-double")
     if levels not in LEVELS:
         raise WeightsmithError(f"Unknown 4-bit type {scheme}. Use nf4, fp4, nf4-double or fp4-double.")

@@ -16,9 +16,10 @@ from weightsmith.operations.adapters.edits import Edit, Patch
 from weightsmith.operations.adapters.rows import resize_to_adapters, with_rows_for_all_tokens
 from weightsmith.operations.adapters.tokenizers import with_tokenizer_of
 from weightsmith.sidefiles import CONFIG
+from weightsmith.tensors.evaluator import NotFiniteError
 from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.sums import Change, add_changes, sum_weighted, to_fraction
-from weightsmith.tensors.tensor import NotFiniteError, Tensor
+from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import cast
 
 

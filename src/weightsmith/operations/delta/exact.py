@@ -8,7 +8,8 @@ from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.matching import match_names, without_wrappers
 from weightsmith.naming.tying import Ties
 from weightsmith.operations.delta import describe_wrong_base, name_base
-from weightsmith.tensors.chunks import CHUNK, Grid
+from weightsmith.tensors.boxes import Grid
+from weightsmith.tensors.chunks import CHUNK
 from weightsmith.tensors.exact_delta import BaseTensor, Difference, ExactDelta, Restored
 from weightsmith.tensors.tensor import Tensor
 

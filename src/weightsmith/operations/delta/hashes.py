@@ -1,46 +1,38 @@
 """The hashes that an additive delta of ours keeps in its record, where other programs do not look."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.containers.safetensors import DTYPES, TAGS
 from weightsmith.formats.delta import schema
+from weightsmith.formats.record import evaluate_metadata
 from weightsmith.kernels.dtypes import FLOATS, DType
 from weightsmith.operations.delta import describe_wrong_base
-from weightsmith.tensors.chunks import CHUNK, Checked, Grid, hash_chunks, hash_content
+from weightsmith.tensors.boxes import Grid
+from weightsmith.tensors.chunks import CHUNK, Checked, hash_chunks, hash_content
+from weightsmith.tensors.evaluator import Evaluator
+from weightsmith.tensors.graph import Statistic
 from weightsmith.tensors.tensor import Tensor
 
 HASHES = "hashes"
 
 
 @dataclass(frozen=True, eq=False)
-class HashingMetadata(Mapping[str, Any]):
-    """`known`, and the hashes, which are computed only when the record is written."""
+class DeltaHashes(Statistic[dict[str, Any]]):
+    """A value for the metadata, which is computed only when the record is written."""
 
-    known: Mapping[str, Any]
     base: str
     originals: Mapping[str, Tensor]
     differences: Mapping[str, Tensor | None]  # None for those that get no hashes
     target_dtypes: Mapping[str, DType]
 
-    def __getitem__(self, key: str) -> Any:
-        return self._hashes if key == HASHES else self.known[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter((*self.known, HASHES))
-
-    def __len__(self) -> int:
-        return len(self.known) + 1
-
-    @cached_property
-    def _hashes(self) -> dict[str, Any]:
-        originals = _sign(self.originals)
-        differences = _sign({name: tensor for name, tensor in self.differences.items() if tensor})
+    def compute(self, evaluator: Evaluator) -> dict[str, Any]:
+        originals = _sign(self.originals, evaluator)
+        differences = _sign({name: tensor for name, tensor in self.differences.items() if tensor}, evaluator)
         tensors = {
             name: schema.AdditiveEntry(
                 target_dtype=TAGS[self.target_dtypes[name]], delta=differences.get(name), base=originals.get(name)
@@ -51,10 +43,10 @@ class HashingMetadata(Mapping[str, Any]):
         return hashes | {"checksum": _compute_checksum(hashes)}
 
 
-def _sign(tensors: Mapping[str, Tensor]) -> dict[str, schema.Signature]:
+def _sign(tensors: Mapping[str, Tensor], evaluator: Evaluator) -> dict[str, schema.Signature]:
     return {
         name: schema.Signature(dtype=TAGS[tensors[name].dtype], shape=list(tensors[name].shape), hashes=hashes.hex())
-        for name, hashes in hash_chunks(tensors, CHUNK).items()
+        for name, hashes in hash_chunks(tensors, CHUNK, evaluator).items()
     }
 
 
@@ -68,7 +60,7 @@ class Checks:
 
     def __init__(self, base: Checkpoint, delta: Checkpoint) -> None:
         self._base, self._delta, where = base, delta, f"The record in {delta.label}"
-        hashes = dict(found) if isinstance(found := delta.metadata[HASHES], dict) else {}
+        hashes = dict(found) if isinstance(found := evaluate_metadata(delta)[HASHES], dict) else {}
         if hashes.pop("checksum", None) != _compute_checksum(hashes):
             raise WeightsmithError(f"{where} is damaged: its hashes do not match their checksum. Download it again.")
         self._hashes = schema.parse(schema.AdditiveHashes, hashes, where)

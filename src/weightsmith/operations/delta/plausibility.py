@@ -9,7 +9,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import FLOAT64, Array
 from weightsmith.naming.buffers import is_stale_buffer
-from weightsmith.tensors.boxes import tiles
+from weightsmith.tensors.boxes import split_into_tiles
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import narrow
 
@@ -82,6 +82,6 @@ def _measure_medians(pairs: Iterable[tuple[Tensor, Tensor]]) -> Likeness:
 def _sample(tensor: Tensor, original: Tensor) -> Array:
     if not (tensor.is_float and original.is_float):
         return np.zeros((2, 0))
-    box = next(tiles(tensor.shape, SAMPLED_ELEMENTS))
+    box = next(split_into_tiles(tensor.shape, SAMPLED_ELEMENTS))
     values = np.stack([side.read(box).astype(FLOAT64).reshape(-1) for side in (tensor, original)])
     return values[:, np.isfinite(values).all(0)]

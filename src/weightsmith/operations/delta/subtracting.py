@@ -10,7 +10,7 @@ from weightsmith.naming.matching import match_names
 from weightsmith.naming.tying import Ties, resolve_weight_tying
 from weightsmith.operations.arithmetic.columns import columns_of
 from weightsmith.operations.delta import name_base
-from weightsmith.operations.delta.hashes import HashingMetadata
+from weightsmith.operations.delta.hashes import HASHES, DeltaHashes
 from weightsmith.operations.delta.rows import by_position, fits
 from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.stored import zeros
@@ -66,7 +66,7 @@ def make(base: Checkpoint, target: Checkpoint, dtype: DType | None = None) -> Ch
         "rows_by_position": _tokens_differ(theirs, own),
     }
     delta = (
-        replace(delta, metadata=HashingMetadata(known, name_base(base), originals, hashed, dtypes))
+        replace(delta, metadata={**known, HASHES: DeltaHashes(name_base(base), originals, hashed, dtypes)})
         .with_note("differences are rounded, so applying them does not restore every bit; --format exact does")
         .with_note(f"not in {base.name}, so whole in the delta", whole)
         .with_note(f"only in {base.name}, so left out", removed)

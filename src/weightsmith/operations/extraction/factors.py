@@ -8,10 +8,11 @@ import numpy as np
 from weightsmith.errors import pluralise
 from weightsmith.history import Note
 from weightsmith.kernels.dtypes import FLOAT64, Array
+from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.formulas import BlockSum, map_blocks, sum_blocks
+from weightsmith.tensors.graph import Statistic, list_statistics
 from weightsmith.tensors.products import multiply_elements
 from weightsmith.tensors.spectra import compute_top_singular
-from weightsmith.tensors.statistics import Statistic, list_statistics
 from weightsmith.tensors.stored import zeros
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import concatenate, reshape
@@ -26,11 +27,11 @@ class Energies(Statistic[tuple[float, float]]):
     singular_values: Tensor
     whole: BlockSum
 
-    def compute(self) -> tuple[float, float]:
-        return _sum_squares(self.singular_values.read(dtype=FLOAT64)), float(self.whole.value)
+    def compute(self, evaluator: Evaluator) -> tuple[float, float]:
+        return _sum_squares(self.singular_values.read((), FLOAT64, evaluator)), float(self.whole.evaluate(evaluator))
 
     def release(self) -> None:
-        """Kept for the summary, which would otherwise have to repeat the SVD."""
+        """Keep the value for the summary, which would otherwise have to repeat the SVD."""
 
 
 class Factors(NamedTuple):
@@ -40,7 +41,7 @@ class Factors(NamedTuple):
 
 
 def factorise(change: Tensor, rank: int) -> Factors:
-    """Each factor takes the root of the singular values. Zeros fill the rank where the matrix is smaller."""
+    """Split a change into two factors that share its singular values, with zeros where the rank is too large."""
     left, values, right = compute_top_singular(change, rank)
     energies = Energies(values, sum_blocks(_sum_squares, change))
     roots, spare = map_blocks(_take_roots, values, energies), rank - values.size
@@ -58,7 +59,7 @@ def _sum_squares(values: Array) -> float:
 
 
 def _take_roots(values: Array, _energies: object) -> Array:
-    """Depending on the energies has them measured while the SVD is at hand."""
+    """Take square roots. The unused argument gets the energies measured before the SVD is released."""
     return np.sqrt(values)
 
 
@@ -67,10 +68,10 @@ class Captured(Statistic[tuple[Note, ...]]):
     rank: int
     matrices: tuple[tuple[str, Energies], ...]
 
-    def compute(self) -> tuple[Note, ...]:
+    def compute(self, evaluator: Evaluator) -> tuple[Note, ...]:
         measured = []
         for name, energies in self.matrices:
-            measured.append((name, *energies.value))
+            measured.append((name, *energies.evaluate(evaluator)))
             for statistic in list_statistics(energies):
                 statistic.release()
         share = min(1, sum(kept for _, kept, _ in measured) / (sum(whole for _, _, whole in measured) or 1))

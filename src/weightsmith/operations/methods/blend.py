@@ -30,5 +30,5 @@ class Blend:
     def deltas(self) -> tuple[Tensor, ...]:
         return tuple(subtract(model, self.origin) for model in self.models)
 
-    def seed(self, model: int) -> int:
+    def derive_seed(self, model: int) -> int:
         return xxhash.xxh3_64_intdigest(f"{self.key} {model}".encode()) >> 1

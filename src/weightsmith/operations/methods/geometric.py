@@ -14,7 +14,9 @@ NUSLERP_PARALLEL = 1 - 1e-12  # where the two agree to far below float32's preci
 
 def slerp(blend: Blend) -> Tensor:
     ends, t = (blend.origin, blend.models[0]), blend.shared["t"]
-    return ends[int(t)] if t in (0, 1) else mix(ends, None, None, _weigh_on_arc, t, SLERP_PARALLEL)
+    if t in (0, 1):
+        return blend.origin if t == 0 else blend.models[0]
+    return mix(ends, None, None, _weigh_on_arc, t, SLERP_PARALLEL)
 
 
 def nuslerp(blend: Blend) -> Tensor:
@@ -41,7 +43,7 @@ def multislerp(blend: Blend) -> Tensor:
 
 
 def _weigh_mean_direction(gram: Array, weights: tuple[float, ...], eps: float) -> Array:
-    """The weighted mean of the unit vectors, brought to the weighted mean of the lengths."""
+    """Average the unit vectors, and scale the result to the weighted mean of the lengths."""
     lengths = np.sqrt(np.diag(gram))
     mean = np.divide(weights, lengths + eps, out=np.zeros_like(lengths), where=lengths > 0)
     length = _compute_length(mean, gram)
@@ -57,7 +59,7 @@ def karcher(blend: Blend) -> Tensor:
 
 
 def _weigh_karcher_mean(gram: Array, iterations: int, tolerance: float) -> Array:
-    """Gradient descent on the sphere. Every vector is written as its weights on the models."""
+    """Find the mean by gradient descent on the sphere, writing every vector as its weights on the models."""
     lengths = np.sqrt(np.diag(gram))
     units = (np.eye(len(gram)) / np.where(lengths > 0, lengths, 1))[lengths > tolerance]
     if not len(units):

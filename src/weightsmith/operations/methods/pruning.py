@@ -8,8 +8,8 @@ import numpy as np
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import FLOAT32, Array
 from weightsmith.tensors.formulas import Place, derive, map_blocks, sum_blocks
+from weightsmith.tensors.graph import Statistic
 from weightsmith.tensors.ranks import Cut, Cuts
-from weightsmith.tensors.statistics import Statistic
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import permute
 
@@ -18,20 +18,20 @@ Pruned = tuple[Tensor, Statistic[float] | float]
 Pruning = Callable[[Tensor, Mapping[str, float], int], Pruned]
 
 
-def prune_by_magnitude(delta: Tensor, own: Mapping[str, float], _seed: int) -> Pruned:
-    """The largest magnitudes, after the share `gamma` of the very largest."""
-    kept = int(own["density"] * delta.size)
-    skipped = min(int(own.get("gamma", 0) * delta.size), delta.size - kept)
+def prune_by_magnitude(delta: Tensor, parameters: Mapping[str, float], _seed: int) -> Pruned:
+    """Keep the largest magnitudes, after the share `gamma` of the very largest."""
+    kept = int(parameters["density"] * delta.size)
+    skipped = min(int(parameters.get("gamma", 0) * delta.size), delta.size - kept)
     return _prune(mask_between, delta, Place, Cuts(delta, (skipped, skipped + kept)))
 
 
-def prune_at_random(delta: Tensor, own: Mapping[str, float], seed: int) -> Pruned:
-    return _prune(_mask_at_random, delta, Place, seed, own["density"])
+def prune_at_random(delta: Tensor, parameters: Mapping[str, float], seed: int) -> Pruned:
+    return _prune(_mask_at_random, delta, Place, seed, parameters["density"])
 
 
-def prune_by_rank(delta: Tensor, own: Mapping[str, float], seed: int) -> Pruned:
-    """Along axis 1, the chance to stay rises with the magnitude's rank."""
-    density, epsilon = own["density"], own["epsilon"]
+def prune_by_rank(delta: Tensor, parameters: Mapping[str, float], seed: int) -> Pruned:
+    """Keep each value with a chance that rises with its magnitude's rank along axis 1."""
+    density, epsilon = parameters["density"], parameters["epsilon"]
     if density and not abs(epsilon) < min(density, 1 - density):
         raise WeightsmithError(f"density {density:g} plus and minus epsilon {epsilon:g} must lie between 0 and 1")
     axes = list(range(len(delta.shape)))
@@ -58,7 +58,7 @@ def _compute_gain(norms: Array) -> float:
 
 
 def mask_between(values: Array, place: Place, cuts: list[Cut]) -> Array:
-    """The values that lie between two cuts, and zeros elsewhere."""
+    """Keep the values that lie between two cuts, and zero the rest."""
     from weightsmith.kernels.merge_methods import keep_between
 
     out, (upper, lower) = np.empty_like(values), cuts

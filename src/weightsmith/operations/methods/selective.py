@@ -36,7 +36,7 @@ def sce(blend: Blend) -> Tensor:
 
 
 def _compute_variance(deltas: list[Array]) -> Array:
-    """From the pairwise differences, so that equal values give exactly 0."""
+    """Compute the variance from pairwise differences, so that equal values give exactly 0."""
     squares: Array = np.zeros_like(deltas[0])
     for first, second in itertools.combinations(deltas, 2):
         squares += np.square(first - second)
@@ -76,7 +76,7 @@ def arcee_fusion(blend: Blend) -> Tensor:
 
 
 def _measure_divergence(model: Array, base: Array) -> Array:
-    """Kullback-Leibler, between the rows' softmaxes. It is a small difference of sums, so it needs float64."""
+    """Compute the KL divergence between the rows' softmaxes, in float64 since it is a small difference of sums."""
     p, q = (np.exp(rows - rows.max(-1, keepdims=True), dtype=FLOAT64) for rows in (model, base))
     p, q = (rows / rows.sum(-1, keepdims=True) + 1e-8 for rows in (p, q))
     return np.asarray(np.maximum(np.sum(p * np.log(p / q), axis=-1), 0))
@@ -100,10 +100,10 @@ def ramplus_tl(blend: Blend) -> Tensor:
 
 
 def _count_overlaps(deltas: list[Array], epsilon: float) -> list[tuple[int, int]]:
-    """For each model, how many of its active elements it shares with another, and how many are its own."""
+    """Count, for each model, the active elements that it shares with another, and those that it does not."""
     active = np.abs(deltas) > epsilon
     shared = active.sum(0, np.int32) > 1
-    return [(int(np.count_nonzero(own & shared)), int(np.count_nonzero(own & ~shared))) for own in active]
+    return [(int(np.count_nonzero(mask & shared)), int(np.count_nonzero(mask & ~shared))) for mask in active]
 
 
 def _compute_boosts(overlaps: Array, r: float, alpha: float) -> Array:

@@ -38,13 +38,15 @@ def prune_and_vote(pruning: Pruning, blend: Blend) -> Tensor:
 
 
 def _prune(pruning: Pruning, blend: Blend) -> tuple[tuple[float, ...], list[Pruned]]:
-    """The weights and the pruned deltas of the models that have a say."""
+    """Return the weights and the pruned deltas of the models whose weight is not 0."""
     weights, pruned = [], []
     for index, delta in enumerate(blend.deltas):
-        own = {name: values[index] for name, values in blend.per_model.items()}
-        if own["weight"]:
-            thinned, gain = pruning(delta, own, blend.seed(index)) if own["density"] < 1 else (delta, 1.0)
-            weights.append(own["weight"])
+        settings = {name: values[index] for name, values in blend.per_model.items()}
+        if settings["weight"]:
+            thinned, gain = (
+                pruning(delta, settings, blend.derive_seed(index)) if settings["density"] < 1 else (delta, 1.0)
+            )
+            weights.append(settings["weight"])
             pruned.append((thinned, gain if blend.shared["rescale"] else 1.0))
     return tuple(weights), pruned
 
@@ -66,7 +68,7 @@ def _sum(deltas: list[Array], factors: Array) -> Array:
 
 
 def sum_by_consensus(deltas: list[Array], votes: Array, factors: Array, shares: Array) -> Array:
-    """See `kernels.merging.elect`."""
+    """Sum the deltas that agree with the elected sign, as `kernels.merge_methods.elect` describes."""
     from weightsmith.kernels.merge_methods import elect
 
     out: Array = np.empty_like(deltas[0])

@@ -3,29 +3,30 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError
 from weightsmith.formats.output import sort_naturally
 from weightsmith.history import Note
-from weightsmith.kernels.dtypes import Array
 from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
 from weightsmith.naming.matching import match_names
 from weightsmith.naming.tying import Ties
-from weightsmith.reports.diff.distance import Distance, measure, sum_distances
+from weightsmith.reports.diff.distance import measure, sum_distances
 from weightsmith.reports.diff.result import Diff, TensorDiff
 from weightsmith.reports.diff.settings import SETTINGS_FILES, compare_settings
 from weightsmith.reports.diff.tokens import MovedToken, compare_tokens, find_most_moved, matched_rows
 from weightsmith.tensors.boxes import extent
-from weightsmith.tensors.prefetching import prefetch
-from weightsmith.tensors.tensor import TILE, NotFiniteError, Tensor
+from weightsmith.tensors.evaluator import Evaluator
+from weightsmith.tensors.tensor import TILE, Tensor
 from weightsmith.tensors.views import take
 from weightsmith.tokenizer.vocabulary import read_vocabulary, select_tokenizer_files
 
 
-def compare(a: Checkpoint, b: Checkpoint, tolerance: float, progress: Callable[[int, int], None] | None) -> Diff:
+def compare(
+    a: Checkpoint, b: Checkpoint, tolerance: float, progress: Callable[[int, int], None] | None, evaluator: Evaluator
+) -> Diff:
     kinds = (Kind.ADAPTER,) if a.kind is b.kind is Kind.ADAPTER else (Kind.WEIGHTS, Kind.DELTA)
     a, b = a.expect(*kinds), match_names(replace(b.expect(*kinds), notes=()), a)
     ties = [Ties(a), Ties(b)]
@@ -38,13 +39,9 @@ def compare(a: Checkpoint, b: Checkpoint, tolerance: float, progress: Callable[[
     for name in stale:
         del columns[name]
     pairs = {name: (own, theirs) for name, (own, theirs) in columns.items() if own and theirs}
-    meter = _Meter(ties, sum(own.nbytes for own, _ in pairs.values()), progress)
     names = sort_naturally({name: own for name, (own, _) in pairs.items()})
-    tensors = {}
-    with prefetch(pairs[name] for name in names) as prefetcher:
-        for step, name in enumerate(names):
-            tensors[name] = meter.tensor(name, *pairs[name])
-            prefetcher.finished(step)
+    meter = _Meter(ties, progress)
+    tensors = meter.measure({name: pairs[name] for name in names}, evaluator)
     tied = (name for name in pairs if name not in a.tensors or name not in b.tensors)
     notes = b.with_note("stored on one side only, so compared with the tensor that it is tied to", tied)
     notes = notes.with_note(f"{STALE_BUFFERS}, not compared", stale)
@@ -74,39 +71,37 @@ def _gaps(a: Checkpoint, b: Checkpoint) -> Iterator[Note]:
 class _Meter:
     """Measures pairs of tensors, matching rows by token and keeping those that moved most."""
 
-    def __init__(self, sides: list[Ties], size: int, progress: Callable[[int, int], None] | None) -> None:
+    def __init__(self, sides: list[Ties], progress: Callable[[int, int], None] | None) -> None:
         # Parsed before Numba is loaded, so that their peaks in memory do not add up.
         self.vocabularies = read_vocabulary(sides[0].checkpoint.files), read_vocabulary(sides[1].checkpoint.files)
         self.axes = {**sides[1].roles.token_axes, **sides[0].roles.token_axes}
         self.matrices = {name for side in sides for name in (side.roles.embedding, side.roles.head)}
         self.moved: list[MovedToken] = []
-        self.size, self.done, self.progress = size, 0, progress
+        self.progress = progress
 
-    def tensor(self, name: str, a: Tensor, b: Tensor) -> TensorDiff:
-        try:
-            distance = self._distance(name, a, b)
-        except NotFiniteError as error:
-            raise WeightsmithError(f"{name}: {error}.") from None
-        return TensorDiff((a.shape, b.shape), (a.dtype.name, b.dtype.name), distance)
-
-    def _distance(self, name: str, a: Tensor, b: Tensor) -> Distance | None:
-        axis = self.axes.get(name)
-        if axis is not None and len(a.shape) == len(b.shape):
-            ids, theirs = matched_rows(*self.vocabularies, a.shape[axis], b.shape[axis])
-            a, b = take(a, ids, axis), take(b, theirs, axis)
-        if a.shape != b.shape:
-            return None
-        by_token = name in self.matrices and axis == 0 and a.size > 0 and a.shape[1] <= TILE
-        figures = self._figures(a, b, by_token)
-        if by_token:
-            self.moved += find_most_moved(name, figures, ids, self.vocabularies[0] or self.vocabularies[1])
-        return sum_distances(figures)
-
-    def _figures(self, a: Tensor, b: Tensor, by_row: bool) -> Array:
-        parts = [np.empty((0, len(Distance._fields)))]
-        for box, figures in measure(a, b, by_row):
-            parts.append(figures)
-            self.done += math.prod(extent(box)) * a.dtype.itemsize
-            if self.progress:
-                self.progress(self.done, self.size)
-        return np.concatenate(parts)
+    def measure(self, pairs: dict[str, tuple[Tensor, Tensor]], evaluator: Evaluator) -> dict[str, TensorDiff]:
+        matched, token_ids = {}, {}
+        for name, (a, b) in pairs.items():
+            if (axis := self.axes.get(name)) is not None and len(a.shape) == len(b.shape):
+                a_ids, b_ids = matched_rows(*self.vocabularies, a.shape[axis], b.shape[axis])
+                a, b = take(a, a_ids, axis), take(b, b_ids, axis)
+                if name in self.matrices and axis == 0 and a.size > 0 and a.shape[1] <= TILE:
+                    token_ids[name] = a_ids
+            if a.shape == b.shape:
+                matched[name] = a, b
+        distances, done, size = {}, 0, sum(a.nbytes for a, _ in pairs.values())
+        for name, tiles in groupby(measure(matched, token_ids, evaluator), lambda tile: tile[0]):
+            parts = []
+            for _, box, figures in tiles:
+                parts.append(figures)
+                done += math.prod(extent(box)) * matched[name][0].dtype.itemsize
+                if self.progress:
+                    self.progress(done, size)
+            distances[name] = sum_distances(figures := np.concatenate(parts))
+            if name in token_ids:
+                vocabulary = self.vocabularies[0] or self.vocabularies[1]
+                self.moved += find_most_moved(name, figures, token_ids[name], vocabulary)
+        return {
+            name: TensorDiff((a.shape, b.shape), (a.dtype.name, b.dtype.name), distances.get(name))
+            for name, (a, b) in pairs.items()
+        }

@@ -1,20 +1,19 @@
 """How far some values are from their counterparts. Distances add up, from tiles to tensors to models."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from weightsmith.kernels.dtypes import FLOATS, Array
-from weightsmith.tensors.boxes import Box, extent, tiles
-from weightsmith.tensors.statistics import list_statistics
+from weightsmith.tensors.boxes import Box, extent
+from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.tensor import Tensor
-from weightsmith.tensors.workers import map_in_order
 
 
 class Distance(NamedTuple):
-    """The kernel's figures, in its order. The first five leave out places where either side is not finite."""
+    """The compare kernel's figures. The first five leave out places where either side is not finite."""
 
     aa: float = 0.0
     bb: float = 0.0
@@ -62,20 +61,16 @@ def sum_distances(parts: Iterable[Distance] | Array) -> Distance:
     return Distance._make([*sums[:CHANGED], *map(int, sums[CHANGED:])])
 
 
-def measure(a: Tensor, b: Tensor, by_row: bool = False) -> Iterable[tuple[Box, Array]]:
-    """The figures of each tile of two tensors of one shape, or of each row in it, as they would be saved."""
-    statistics = [*list_statistics(a), *list_statistics(b)]
+def measure(
+    pairs: Mapping[str, tuple[Tensor, Tensor]], by_row: Container[str], evaluator: Evaluator
+) -> Iterator[tuple[str, Box, Array]]:
+    """Yield the figures of each tile of each pair as it would be saved, or of each row for the names in `by_row`."""
 
-    def tile(box: Box) -> tuple[Box, Array]:
-        return box, _compare(a.read(box), b.read(box), extent(box)[0] if by_row else 1)
+    def compare_tile(name: str, box: Box, worker: Evaluator) -> Array:
+        a, b = (tensor.read(box, evaluator=worker) for tensor in pairs[name])
+        return _compare(a, b, extent(box)[0] if name in by_row else 1) if a.size else np.zeros((1, len(Distance())))
 
-    try:
-        for statistic in statistics:
-            _ = statistic.value  # on this thread, from which its own tiles can spread
-        yield from map_in_order(tile, tiles(a.shape, max(a.tile, b.tile)) if a.size else ())
-    finally:
-        for statistic in statistics:
-            statistic.release()
+    return evaluator.map_tiles(compare_tile, pairs)
 
 
 def _compare(a: Array, b: Array, parts: int) -> Array:

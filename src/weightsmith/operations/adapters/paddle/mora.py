@@ -6,6 +6,7 @@ import numpy as np
 
 from weightsmith.kernels.dtypes import Array
 from weightsmith.tensors.boxes import Box, Shape, extent
+from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.statistics import Loaded
 from weightsmith.tensors.tensor import Computed, Tensor, choose_working_dtype
 
@@ -18,8 +19,8 @@ class Mora(Computed):
 
     square: Loaded
 
-    def compute(self, box: Box) -> Array:
-        square, inputs = self.square.value, self.shape[0]
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
+        square, inputs = self.square.evaluate(evaluator), self.shape[0]
         size, half = len(square), len(square) // 2
         padded = -(-inputs // size) * size
         rows, columns = (np.arange(axis.start, axis.stop) for axis in box)

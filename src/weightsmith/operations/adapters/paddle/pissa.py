@@ -7,9 +7,10 @@ import numpy as np
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import FLOAT64, Array
+from weightsmith.tensors.evaluator import Evaluator, NotFiniteError
+from weightsmith.tensors.graph import Statistic
 from weightsmith.tensors.spectra import Factor, TopSingular
-from weightsmith.tensors.statistics import Statistic
-from weightsmith.tensors.tensor import NotFiniteError, Tensor, choose_working_dtype
+from weightsmith.tensors.tensor import Tensor, choose_working_dtype
 
 # Training moves a factor a little way from its start, while another model's directions are nearly perpendicular.
 LEAST_COSINE = 0.5  # of each direction, when the other factor's sign hangs on it
@@ -31,13 +32,13 @@ class StartingFactors(Statistic[tuple[Array, ...]]):
     saved_right: Tensor | None
     where: str
 
-    def compute(self) -> tuple[Array, ...]:
-        left, values, right = self.singular.value
+    def compute(self, evaluator: Evaluator) -> tuple[Array, ...]:
+        left, values, right = self.singular.evaluate(evaluator)
         signs = np.ones_like(values)
         if self.saved_right:
-            signs = self._recover_signs(self.saved_right.read(dtype=FLOAT64), right, "B")
+            signs = self._recover_signs(self.saved_right.read((), FLOAT64, evaluator), right, "B")
         elif self.saved_left:
-            signs = self._recover_signs(self.saved_left.read(dtype=FLOAT64).T, left.T, "A")
+            signs = self._recover_signs(self.saved_left.read((), FLOAT64, evaluator).T, left.T, "A")
         roots = signs * np.sqrt(values)
         return left * roots, roots[:, None] * right, -roots[:, None] * right
 
@@ -46,11 +47,12 @@ class StartingFactors(Statistic[tuple[Array, ...]]):
             raise NotFiniteError(self.singular.matrix.dtype)
         lengths = np.linalg.norm(saved, axis=1, keepdims=True)
         cosines = saved / np.where(lengths > 0, lengths, 1) @ directions.T
-        own = np.abs(cosines.diagonal())
+        matching = np.abs(cosines.diagonal())
         if self.saved_left and self.saved_right:
-            cosine, fits = own.mean(), own.mean() >= LEAST_MEAN_COSINE
+            cosine, fits = matching.mean(), matching.mean() >= LEAST_MEAN_COSINE
         else:
-            cosine, fits = own.min(), own.min() >= LEAST_COSINE and (own >= np.abs(cosines).max(axis=1)).all()
+            cosine = matching.min()
+            fits = cosine >= LEAST_COSINE and (matching >= np.abs(cosines).max(axis=1)).all()
         if not fits:
             raise WeightsmithError(
                 f"{self.where}: its saved {letter} should lie close to the weight's top singular vectors, where it "
