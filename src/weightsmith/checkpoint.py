@@ -1,14 +1,13 @@
 """The value that formats read, operations transform and the engine writes."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.history import Note, Origin, Step, list_origins
+from weightsmith.history import NO_CHECKS, Note, Origin, SaveChecks, Step, list_origins
 from weightsmith.sidefiles import SideFiles
-from weightsmith.tensors.graph import Statistic
 from weightsmith.tensors.tensor import Tensor
 
 
@@ -27,6 +26,28 @@ _DESCRIPTIONS = {
 }
 
 
+@dataclass(frozen=True)
+class DeltaInfo:
+    """What it takes to apply a delta. docs/formats.md describes each field; None is one that is not stored."""
+
+    whole_tensors: Sequence[str] | None = None
+    whole_rows: Sequence[int] | None = None
+    rows_by_position: bool | None = None
+    vocabulary: str | None = None
+    hashes: Any = None  # JSON, or a statistic that computes it when the record is written
+    base: str | None = None
+    layout: str | None = None
+
+
+@dataclass(frozen=True)
+class PipelineInfo:
+    """How a model was, or will be, stored as a DeepSpeed pipeline. Only one that will be has the degrees."""
+
+    layout: Any = None  # a built-in layout's name, or the whole of another
+    pp: int | None = None
+    tp: int | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     label: str  # as the user wrote it, for errors; notes use `name`
@@ -35,10 +56,9 @@ class Checkpoint:
     history: Step | Origin
     kind: Kind = Kind.WEIGHTS
     format: str = "huggingface"  # the module of `formats` that will lay it out
-    metadata: Mapping[str, Any] = field(default_factory=dict)  # JSON, kept in the record
+    delta: DeltaInfo | None = None
+    pipeline: PipelineInfo | None = None
     notes: tuple[Note, ...] = ()
-    findings: tuple[Statistic[tuple[Note, ...]], ...] = ()  # notes that are known only after computing
-    baseline: "Checkpoint | None" = None  # saving is refused if the weights come out equal to these
     verbatim: bool = False  # the side files must be written as they are, even where they look stale
 
     @property
@@ -52,16 +72,20 @@ class Checkpoint:
         return self
 
     def with_note(self, text: str, names: Iterable[str] | None = None, *, warning: bool = False) -> "Checkpoint":
-        """Add a line to the summary. With an empty list of names there is nothing to say."""
+        """Add a line to the summary, unless the list of names is empty."""
         listed = tuple(names or ())
         if names is not None and not listed:
             return self
         return replace(self, notes=(*self.notes, Note(text, listed, warning)))
 
     def with_step(
-        self, operation: str, parameters: Mapping[str, Any], inputs: Mapping[str, "Checkpoint"]
+        self,
+        operation: str,
+        parameters: Mapping[str, Any],
+        inputs: Mapping[str, "Checkpoint"],
+        checks: SaveChecks = NO_CHECKS,
     ) -> "Checkpoint":
-        """Close an operation: record it, and gather the notes of all its inputs."""
+        """Record the operation that made this checkpoint, and gather the notes of its inputs."""
         inherited = (note for source in inputs.values() for note in source.notes)
-        step = Step(operation, parameters, {role: source.history for role, source in inputs.items()})
+        step = Step(operation, parameters, {role: source.history for role, source in inputs.items()}, checks)
         return replace(self, history=step, notes=tuple(dict.fromkeys((*inherited, *self.notes))))

@@ -1,20 +1,33 @@
-"""Where a checkpoint came from and what was done to it: the stuff of the summary and of weightsmith.json."""
+"""Where a checkpoint came from and what was done to it, for the summary and for weightsmith.json."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from weightsmith.storage.source import Source
+from weightsmith.tensors.graph import Statistic
+from weightsmith.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True)
 class Note:
-    """One rule that applied, and the tensors, files or tokens it applied to. It is uploaded: name no path."""
+    """One rule that applied, and the tensors, files or tokens it applied to. It gets uploaded, so it names no path."""
 
     text: str
     names: tuple[str, ...] = ()
     warning: bool = False
+
+
+class SaveChecks(NamedTuple):
+    """What an operation leaves to `save`, because it takes the result's values."""
+
+    baseline: Mapping[str, Tensor] | None = None  # a result that equals these weights is refused
+    baseline_label: str = ""
+    findings: tuple[Statistic[tuple[Note, ...]], ...] = ()  # notes that are known only after computing
+
+
+NO_CHECKS = SaveChecks()
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +41,7 @@ class Origin:
     side_files: tuple[Source, ...] = ()
     record: Mapping[str, Any] = field(default_factory=dict)  # its own weightsmith.json
     format: str = "huggingface"  # the module of `formats` that read it
+    checks = NO_CHECKS
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +51,7 @@ class Step:
     operation: str
     parameters: Mapping[str, Any]
     inputs: Mapping[str, "Step | Origin"]
+    checks: SaveChecks = NO_CHECKS
 
 
 def list_origins(history: Step | Origin) -> list[Origin]:

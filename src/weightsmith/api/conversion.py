@@ -1,5 +1,6 @@
 """Moving a model between folder formats."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
@@ -7,6 +8,8 @@ from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import Location
 from weightsmith.naming.tying import resolve_weight_tying
+from weightsmith.sidefiles import CONFIG, SideFiles
+from weightsmith.tensors.tensor import Tensor
 
 TARGETS = ("hf", "deepspeed", "paddle")
 
@@ -22,15 +25,24 @@ def convert(model: ModelLike, *, to: str = "hf", pp: int = 1, tp: int = 1, layou
     if to != "deepspeed" and (pp, tp, layout) != (1, 1, None):
         raise WeightsmithError("`pp`, `tp` and `layout` describe a DeepSpeed output, so they need `to='deepspeed'`.")
     source = to_checkpoint(model)
+    result, checks = _as_paddle(source) if to == "paddle" else _as_huggingface(source), source.history.checks
+    if (source.format == "paddle") != (to == "paddle"):
+        checks = checks._replace(baseline=_convert_baseline(source, _as_paddle if to == "paddle" else _as_huggingface))
     parameters: dict[str, object] = {"to": to}
     if to == "deepspeed":
         from weightsmith.operations.conversion.deepspeed import to_deepspeed
 
-        result = to_deepspeed(_as_huggingface(source.expect(Kind.WEIGHTS)), pp, tp, layout)
-        parameters |= {"pp": pp, "tp": tp}
-    else:
-        result = _as_paddle(source) if to == "paddle" else _as_huggingface(source)
-    return to_model(result.with_step("convert", parameters, {"model": source}))
+        result, parameters = to_deepspeed(result.expect(Kind.WEIGHTS), pp, tp, layout), {"to": to, "pp": pp, "tp": tp}
+    return to_model(result.with_step("convert", parameters, {"model": source}, checks))
+
+
+def _convert_baseline(model: Checkpoint, convert: Callable[[Checkpoint], Checkpoint]) -> Mapping[str, Tensor] | None:
+    """Rename and transpose the baseline like the model, so that a merge that changes nothing is still refused."""
+    before = model.history.checks.baseline or {}
+    if any(name not in before or before[name].shape != tensor.shape for name, tensor in model.tensors.items()):
+        return None
+    files = SideFiles({CONFIG: model.files[CONFIG]})
+    return convert(replace(model, tensors={name: before[name] for name in model.tensors}, files=files)).tensors
 
 
 def _as_huggingface(model: Checkpoint) -> Checkpoint:

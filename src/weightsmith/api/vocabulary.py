@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from weightsmith.api.arithmetic import as_list
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.formats.registry import open_side_files
-from weightsmith.operations.vocabulary import resizing
+from weightsmith.operations import resizing
 
 
 def resize_vocab(
@@ -20,9 +20,9 @@ def resize_vocab(
 
     New rows of the embedding and the head start at the mean of the real rows.
     """
-    lender = None
+    source = None
     if tokenizer is not None:
-        lender = to_checkpoint(tokenizer) if isinstance(tokenizer, Model) else open_side_files(tokenizer)
+        source = to_checkpoint(tokenizer) if isinstance(tokenizer, Model) else open_side_files(tokenizer)
     return to_model(
-        resizing.resize_vocab(to_checkpoint(model), lender, as_list(add_tokens), pad_to_multiple, pad_token)
+        resizing.resize_vocab(to_checkpoint(model), source, as_list(add_tokens), pad_to_multiple, pad_token)
     )

@@ -11,11 +11,10 @@ from weightsmith.formats.output import OutputFile
 from weightsmith.formats.registry import import_format
 from weightsmith.history import list_origins
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
-from weightsmith.naming.buffers import is_stale_buffer
+from weightsmith.naming.buffers import cast_weights, is_stale_buffer
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.source import Source
 from weightsmith.tensors.evaluator import SERIAL, Evaluator
-from weightsmith.tensors.views import cast
 
 SINGLE_FILE_SUFFIX = ".safetensors"
 _OTHER_FILE_SUFFIXES = (".gguf", ".onnx", ".bin", ".pt", ".pth", ".pdparams")
@@ -39,14 +38,14 @@ class Plan:
         return [source for origin in inputs for source in (*origin.weights, *origin.side_files)]
 
     def with_findings(self, evaluator: Evaluator = SERIAL) -> "Plan":
-        """With the notes that are known only after computing."""
-        found = (note for finding in self.checkpoint.findings for note in finding.evaluate(evaluator))
-        return replace(self, checkpoint=replace(self.checkpoint, notes=(*self.checkpoint.notes, *found), findings=()))
+        """Add the notes that are known only after computing."""
+        found = (note for finding in self.checkpoint.history.checks.findings for note in finding.evaluate(evaluator))
+        return replace(self, checkpoint=replace(self.checkpoint, notes=(*self.checkpoint.notes, *found)))
 
 
 def make_plan(checkpoint: Checkpoint, output_name: str, options: SaveOptions) -> Plan:
     if options.dtype is not None:
-        checkpoint = _cast_weights(checkpoint, options.dtype)
+        checkpoint = replace(checkpoint, tensors=cast_weights(checkpoint.tensors, options.dtype))
     if options.dtype is not None or not checkpoint.verbatim:
         checkpoint = _with_dtype_in_config(checkpoint)
     if not output_name.endswith(SINGLE_FILE_SUFFIX):
@@ -67,14 +66,6 @@ def make_plan(checkpoint: Checkpoint, output_name: str, options: SaveOptions) ->
         raise WeightsmithError("An adapter is of no use without its config, so the output cannot be one file.")
     checkpoint = checkpoint.with_note("not written, since the output is one file", checkpoint.files)
     return Plan(checkpoint, [huggingface.lay_out_alone(checkpoint, output_name)], True, options)
-
-
-def _cast_weights(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
-    tensors = {
-        name: cast(tensor, dtype) if tensor.is_float and not is_stale_buffer(name, tensor) else tensor
-        for name, tensor in checkpoint.tensors.items()
-    }
-    return replace(checkpoint, tensors=tensors)
 
 
 def count_elements(checkpoint: Checkpoint) -> Counter[DType]:

@@ -7,7 +7,7 @@ from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.file_roles import list_unused
 from weightsmith.formats.output import OutputFile
-from weightsmith.formats.record import RECORD, RECORD_KEY, check_record
+from weightsmith.formats.record import RECORD, RECORD_KEY, check_record, read_metadata
 from weightsmith.formats.shards import WeightFiles
 from weightsmith.history import Origin
 from weightsmith.sidefiles import SideFiles
@@ -60,7 +60,7 @@ def assemble(request: Request, weights: WeightFiles, files: SideFiles | None, ki
         Origin(name, folder.commit, path, tuple(weights.sources.values()), tuple(side_files.values()), record),
         Kind(record["kind"]) if record and kind is Kind.WEIGHTS else kind,
         format,
-        record.get("metadata", {}),
+        *read_metadata(record),
         tuple(weights.notes),
     )
     ignored = [] if files is None else list_unused(folder, {*weights.sources, *files})

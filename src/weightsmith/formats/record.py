@@ -1,13 +1,13 @@
 """weightsmith.json: how a folder was made. docs/formats.md specifies it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import partial
 from typing import Any
 
 import xxhash
 
-from weightsmith.checkpoint import Checkpoint, Kind
+from weightsmith.checkpoint import Checkpoint, DeltaInfo, Kind, PipelineInfo
 from weightsmith.errors import WeightsmithError
 from weightsmith.history import Origin, Step
 from weightsmith.storage.source import Source
@@ -26,16 +26,26 @@ def build_record(checkpoint: Checkpoint, evaluator: Evaluator = SERIAL) -> dict[
         "format_version": FORMAT_VERSION,
         "weightsmith_version": __version__,
         "kind": checkpoint.kind.value,
-        "metadata": evaluate_metadata(checkpoint, evaluator),
+        "metadata": _build_metadata(checkpoint, evaluator),
         "history": describe(checkpoint.history, evaluator),
         "notes": [asdict(note) for note in checkpoint.notes],
     }
 
 
-def evaluate_metadata(checkpoint: Checkpoint, evaluator: Evaluator = SERIAL) -> dict[str, Any]:
-    """Return the metadata as JSON, computing the values that are statistics."""
-    items = checkpoint.metadata.items()
-    return {key: value.evaluate(evaluator) if isinstance(value, Statistic) else value for key, value in items}
+def _build_metadata(checkpoint: Checkpoint, evaluator: Evaluator) -> dict[str, Any]:
+    infos = checkpoint.delta or DeltaInfo(), checkpoint.pipeline or PipelineInfo()
+    delta, pipeline = ({key: value for key, value in vars(info).items() if value is not None} for info in infos)
+    if isinstance(delta.get("hashes"), Statistic):
+        delta["hashes"] = delta["hashes"].evaluate(evaluator)
+    return delta | ({"pipeline": pipeline} if pipeline else {})
+
+
+def read_metadata(record: Mapping[str, Any]) -> tuple[DeltaInfo | None, PipelineInfo | None]:
+    metadata = record.get("metadata", {})
+    delta = {field.name: metadata[field.name] for field in fields(DeltaInfo) if field.name in metadata}
+    pipeline = metadata.get("pipeline")
+    layout = PipelineInfo(*map(pipeline.get, ("layout", "pp", "tp"))) if isinstance(pipeline, dict) else None
+    return DeltaInfo(**delta) if delta else None, layout
 
 
 def describe(history: Step | Origin, evaluator: Evaluator = SERIAL) -> dict[str, Any]:

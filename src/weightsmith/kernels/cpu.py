@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from weightsmith.kernels.dtypes import FLOAT8, FLOAT32, Array, DType
-from weightsmith.kernels.floats import accumulate, flatten, kernel, narrow, to_bits, widen
+from weightsmith.kernels.floats import accumulate, flatten, narrow, to_bits, widen
+from weightsmith.kernels.jit import kernel
 
 SMALLEST_SAMPLE = 1 << 14  # elements
 

@@ -1,1 +1,1 @@
-"""What tensor names mean: which ones match, which are tied, and which are only buffers."""
+"""What tensor names mean. `structure.Structure` describes one model, and the other modules supply its parts."""

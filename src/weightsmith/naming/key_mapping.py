@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from weightsmith.naming.architectures import Architecture, load_table
+from weightsmith.naming.layers import split_indices
 from weightsmith.naming.parameter_views import ParameterView
 
-KeyMapping = dict[str, ParameterView]
+KeyMapping = dict[str, ParameterView]  # by the names of the parameters
 
 # The config does not say where a part lies in the model. Its rules start at any dot, but not in names with these.
 _ELSEWHERE = {
@@ -32,7 +33,7 @@ class ConversionRule:
         self.patterns = [_compile(pattern, anywhere=scope in _ELSEWHERE) for pattern in entry["from"]]
 
     def apply(self, name: str) -> tuple[int, list[str]] | None:
-        """Which pattern matched, and the name for each target."""
+        """Return the number of the pattern that matched, and the new name for each target."""
         rest = name.removeprefix(self.skipped)
         for index, pattern in enumerate(self.patterns):
             if (match := pattern.search(rest)) and not any(word in name for word in self.elsewhere):
@@ -41,25 +42,25 @@ class ConversionRule:
                 return index, [before + target.replace("\\1", group) + after for target in self.targets]
         return None
 
-    def slot(self, groups: Mapping[int, list[str]], target: int) -> ParameterView:
-        slot = ParameterView(tuple(tuple(sorted(groups[index], key=_find_numbers)) for index in sorted(groups)))
+    def make_view(self, groups: Mapping[int, list[str]], target: int) -> ParameterView:
+        view = ParameterView(tuple(tuple(sorted(groups[index], key=split_indices)) for index in sorted(groups)))
         for operation, *axes in self.steps:
             if operation == "MergeModulelist" and axes == [0]:
-                slot = replace(slot, stacked=True)
+                view = replace(view, stacked=True)
             elif operation == "Concatenate":
-                slot = replace(slot, axis=axes[0])
+                view = replace(view, axis=axes[0])
             elif operation == "Chunk":
-                slot = replace(slot, axis=axes[0], chunk=(target, len(self.targets)))
+                view = replace(view, axis=axes[0], chunk=(target, len(self.targets)))
             elif operation == "Transpose":
-                slot = replace(slot, exchanged=(axes[0], axes[1]))
+                view = replace(view, exchanged=(axes[0], axes[1]))
             elif operation != "Fit":
-                return replace(slot, unsupported=operation)
-        is_whole = len(groups) == len(self.patterns) and (slot.stacked or len(slot.names) == len(groups))
-        return slot if is_whole else replace(slot, unsupported=self.steps[0][0])
+                return replace(view, unsupported=operation)
+        is_whole = len(groups) == len(self.patterns) and (view.stacked or len(view.names) == len(groups))
+        return view if is_whole else replace(view, unsupported=self.steps[0][0])
 
 
 def list_key_mappings(names: Collection[str], architecture: Architecture, task: str | None) -> Iterator[KeyMapping]:
-    """Today's names first and those on disk last. Between them lie those of releases that had only some rules."""
+    """List the mappings that releases of transformers may have used, from today's to the names as stored."""
     sets = architecture.rule_sets(task)
     subsets = [sets, *(sets[:i] + sets[i + 1 :] for i in range(len(sets))), *(sets[:i] for i in range(len(sets)))]
     for subset in sorted(dict.fromkeys(map(tuple, subsets)), key=len, reverse=True):
@@ -76,7 +77,7 @@ def load_rules(architecture: Architecture, sets: Sequence[tuple[str, str]]) -> l
 
 
 def map_keys(names: Collection[str], rules: Sequence[ConversionRule]) -> KeyMapping:
-    """All renames in turn, and then the first converter that matches."""
+    """Apply all renames in turn, and then the first converter that matches."""
     current = {name: name for name in names}
     special: dict[str, str | None] = {}
     for rule in (rule for rule in rules if not rule.steps):
@@ -87,7 +88,7 @@ def map_keys(names: Collection[str], rules: Sequence[ConversionRule]) -> KeyMapp
         elif any(index == 0 for index, _ in matches.values()):
             current |= {stored: targets[index] for stored, (index, targets) in matches.items()}
     converters = [rule for rule in rules if rule.steps]
-    spelling: KeyMapping = {}
+    mapping: KeyMapping = {}
     converted: dict[tuple[ConversionRule, tuple[str, ...]], dict[int, list[str]]] = defaultdict(
         lambda: defaultdict(list)
     )
@@ -97,17 +98,13 @@ def map_keys(names: Collection[str], rules: Sequence[ConversionRule]) -> KeyMapp
                 converted[rule, tuple(match[1])][match[0]].append(stored)
                 break
         else:
-            problem = "a rename of two tensors to one" if name in spelling else special.get(stored)
-            spelling[name] = ParameterView(((stored,),), unsupported=problem)
+            problem = "a rename of two tensors to one" if name in mapping else special.get(stored)
+            mapping[name] = ParameterView(((stored,),), unsupported=problem)
     for (rule, targets), groups in converted.items():
-        spelling |= {name: rule.slot(groups, index) for index, name in enumerate(targets)}
-    return spelling
+        mapping |= {name: rule.make_view(groups, index) for index, name in enumerate(targets)}
+    return mapping
 
 
 def _compile(pattern: str, anywhere: bool) -> re.Pattern[str]:
     pattern = pattern.replace("*.", r".*\.") + (r"(?!\w)" if pattern[-1:].isalnum() else "")
     return re.compile(r"(?<![^.])" + pattern[1:] if anywhere and pattern.startswith("^") else pattern)
-
-
-def _find_numbers(name: str) -> list[int]:
-    return [int(digits) for digits in re.findall(r"\d{1,9}", name)]

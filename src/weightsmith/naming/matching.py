@@ -1,4 +1,4 @@
-"""The same tensor under different names."""
+"""Finding the same tensor under different names."""
 
 import re
 from collections import Counter
@@ -7,12 +7,18 @@ from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.naming.architectures import Architecture
+from weightsmith.naming.experts import find_experts
+from weightsmith.naming.key_mapping import KeyMapping, list_key_mappings
+from weightsmith.naming.structure import Structure
+from weightsmith.tensors.tensor import Tensor
 
 # What torch.compile, FSDP and activation checkpointing put anywhere in a name.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _DATA_PARALLEL = "module."
 _MOST_PREFIXES = 16  # to try, which keeps a flat namespace from costing its square
-_OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+PrefixChange = tuple[str, str]  # the prefix to remove, and the one to add
 
 
 def without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
@@ -34,31 +40,62 @@ def rename_tensors(checkpoint: Checkpoint, names: Mapping[str, str], rule: str) 
     return replace(checkpoint, tensors=tensors).with_note(rule, changed)
 
 
-def match_names(checkpoint: Checkpoint, model: Checkpoint) -> Checkpoint:
-    """Take the model's spelling where the two differ by the base-model prefix or by old LayerNorm names."""
-    strays = checkpoint.tensors.keys() - model.tensors.keys()
-    vacant = {_modernise(name): name for name in model.tensors.keys() - checkpoint.tensors.keys()}
-    if not strays or not vacant:
-        return checkpoint
+def find_prefix_change(old: str, new: str) -> PrefixChange | None:
+    """Find the change that turns one module's name into another's by only adding, removing or reordering wrappers."""
+    before, after = (module.split(".") if module else [] for module in (old, new))
+    if not (set(before) <= set(after) or set(after) <= set(before)):
+        return None
+    while before and after and before[-1] == after[-1]:
+        before, after = before[:-1], after[:-1]
+    return "".join(f"{part}." for part in before), "".join(f"{part}." for part in after)
 
-    def matches(remove: str, add: str) -> dict[str, str]:
-        moved = {name: add + _modernise(name).removeprefix(remove) for name in strays if name.startswith(remove)}
-        return {name: vacant[new] for name, new in moved.items() if new in vacant}
 
-    best = matches("", "")
-    moves = [*((prefix, "") for prefix in _list_prefixes(strays)), *(("", prefix) for prefix in _list_prefixes(vacant))]
+def match_names(model: Checkpoint, reference: Checkpoint) -> Checkpoint:
+    """Store the model's tensors as the reference stores them: under its names, with experts fused or separate.
+
+    Tensors are paired by their stored names first, and then by the names that transformers gives them on loading.
+    """
+    tensors, wanted = dict(model.tensors), reference.tensors
+    for model_config, reference_config in (({}, {}), (model.files.config, reference.files.config)):
+        if tensors.keys() <= wanted.keys() or wanted.keys() <= tensors.keys():
+            break
+        sources = _list_views({n: t for n, t in tensors.items() if n not in wanted}, Architecture(model_config))
+        targets = _list_views({n: t for n, t in wanted.items() if n not in tensors}, Architecture(reference_config))
+        for name, target_name in _pair_names(sources, targets, model, reference).items():
+            source, target = sources[name], targets[target_name]
+            if all(n in tensors for n in source.names) and not any(n in tensors for n in target.names):
+                tensor = source.gather(tensors)
+                if len(target.names) == 1 or tensor.shape == target.gather(wanted).shape:
+                    tensors |= {stored: share(tensor) for stored, share in target.scatter(wanted)}
+                    for stored in source.names:
+                        del tensors[stored]
+    matched = sorted(model.tensors.keys() - tensors.keys())
+    return replace(model, tensors=tensors).with_note(f"names in {model.name} matched to {reference.name}", matched)
+
+
+def _list_views(tensors: Mapping[str, Tensor], architecture: Architecture) -> KeyMapping:
+    """Map the tensors to parameters. Fused experts come last, so that separate ones pair with each other first."""
+    views = next(list_key_mappings(tensors, architecture, None)) | find_experts(tensors)
+    return {name: view for name, view in views.items() if not (view.unsupported or view.chunk) and view.fits(tensors)}
+
+
+def _pair_names(
+    sources: Collection[str], targets: Collection[str], model: Checkpoint, reference: Checkpoint
+) -> dict[str, str]:
+    """Pair equal names, and those that differ by the base model's prefix or by where the language model lies."""
+
+    def pair(change: PrefixChange) -> dict[str, str]:
+        moved = {name: change[1] + name.removeprefix(change[0]) for name in sources if name.startswith(change[0])}
+        return {name: new for name, new in moved.items() if new in targets}
+
+    changes = [*((prefix, "") for prefix in _list_prefixes(sources)), *(("", p) for p in _list_prefixes(targets))]
     # A prefix is only believed when it alone explains most of a model.
-    most = min(len(checkpoint.tensors), len(model.tensors)) / 2
-    if len(believed := [found for move in moves if len(found := matches(*move)) > most]) == 1:
-        best |= believed[0]
-    return rename_tensors(checkpoint, dict(sorted(best.items())), f"names in {checkpoint.name} matched to {model.name}")
-
-
-def _modernise(name: str) -> str:
-    for old, new in _OLD_NORM_NAMES.items():
-        if name.endswith(old):
-            return name.removesuffix(old) + new
-    return name
+    most = min(len(model.tensors), len(reference.tensors)) / 2
+    if len(believed := [pairs for pairs in map(pair, changes) if len(pairs) > most]) == 1:
+        return pair(("", "")) | believed[0]
+    old, new = Structure(model).find_main_stack(), Structure(reference).find_main_stack()
+    change = find_prefix_change(old, new) if old and new else None
+    return pair(("", "")) | (pair(change) if change else {})
 
 
 def _list_prefixes(names: Collection[str]) -> list[str]:

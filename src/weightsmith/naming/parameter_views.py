@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from weightsmith.tensors.boxes import Shape
 from weightsmith.tensors.stored import zeros
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import concatenate, narrow, permute, reshape
@@ -27,34 +28,37 @@ class ParameterView:
         return [name for group in self.groups for name in group]
 
     def fits(self, tensors: Mapping[str, Tensor]) -> bool:
-        shapes = [{(len(group),) * self.stacked + tensors[name].shape for name in group} for group in self.groups]
-        across = {shape[: self.axis] + shape[self.axis + 1 :] for own in shapes for shape in own}
-        return all(len(own) == 1 for own in shapes) and len(across) == 1
+        shapes = [{self._stack(group, tensors[name]) for name in group} for group in self.groups]
+        across = {shape[: self.axis] + shape[self.axis + 1 :] for group in shapes for shape in group}
+        return all(len(group) == 1 for group in shapes) and len(across) == 1
 
     def gather(self, tensors: Mapping[str, Tensor]) -> Tensor:
         parts = [
-            concatenate([reshape(tensors[name], (1,) * self.stacked + tensors[name].shape) for name in group])
+            concatenate([reshape(tensors[name], (1, *tensors[name].shape)) for name in group])
             if self.stacked
             else tensors[group[0]]
             for group in self.groups
         ]
         if self.chunk:
-            return narrow(parts[0], self.axis, *self._bounds(parts[0]))
+            return narrow(parts[0], self.axis, *self._find_bounds(parts[0]))
         return self._exchange(concatenate(parts, self.axis) if len(parts) > 1 else parts[0])
 
     def scatter(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, View]]:
-        """For each stored tensor, its share of anything shaped like the parameter. The rest of it is zero."""
+        """Give each stored tensor a function that takes its share of anything shaped like the parameter."""
         start = 0
         for group in self.groups:
             first = tensors[group[0]]
             if self.chunk:
-                yield group[0], partial(self._padded, first)
+                yield group[0], partial(self._pad, first)
             elif not self.stacked and len(self.groups) == 1:
                 yield group[0], self._exchange
             else:
-                stop = start + ((len(group),) * self.stacked + first.shape)[self.axis]
-                yield from ((name, partial(self._share, start, stop, i)) for i, name in enumerate(group))
+                stop = start + self._stack(group, first)[self.axis]
+                yield from ((name, partial(self._take_share, start, stop, i)) for i, name in enumerate(group))
                 start = stop
+
+    def _stack(self, group: tuple[str, ...], member: Tensor) -> Shape:
+        return (len(group), *member.shape) if self.stacked else member.shape
 
     def _exchange(self, tensor: Tensor) -> Tensor:
         if not self.exchanged:
@@ -63,21 +67,21 @@ class ParameterView:
         axes[first], axes[second] = axes[second], axes[first]
         return permute(tensor, axes)
 
-    def _share(self, start: int, stop: int, expert: int, tensor: Tensor) -> Tensor:
+    def _take_share(self, start: int, stop: int, expert: int, tensor: Tensor) -> Tensor:
         part = narrow(self._exchange(tensor), self.axis, start, stop)
         return reshape(narrow(part, 0, expert, expert + 1), part.shape[1:]) if self.stacked else part
 
-    def _bounds(self, stored: Tensor) -> tuple[int, int]:
+    def _find_bounds(self, stored: Tensor) -> tuple[int, int]:
         assert self.chunk
         index, count = self.chunk
         size = -(-stored.shape[self.axis] // count)
         return index * size, (index + 1) * size
 
-    def _padded(self, stored: Tensor, tensor: Tensor) -> Tensor:
-        (start, stop), blank = self._bounds(stored), zeros(tensor.dtype, stored.shape)
+    def _pad(self, stored: Tensor, tensor: Tensor) -> Tensor:
+        (start, stop), blank = self._find_bounds(stored), zeros(tensor.dtype, stored.shape)
         before, after = narrow(blank, self.axis, 0, start), narrow(blank, self.axis, stop, stored.shape[self.axis])
         return concatenate([before, tensor, after], self.axis)
 
 
-def stored_as(name: str) -> ParameterView:
+def view_directly(name: str) -> ParameterView:
     return ParameterView(((name,),))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from weightsmith.naming.layers import is_numbered
 from weightsmith.tensors.tensor import Tensor
 
 _EMBEDDING = re.compile(
@@ -18,7 +19,6 @@ _HEAD = re.compile(rf"({_HEAD_MODULE})\.weight")
 _OTHER_PER_TOKEN = re.compile(
     rf"({_HEAD_MODULE}|(.*\.)?predictions)\.bias|final_logits_bias|.*embed_tokens_per_layer\.weight"
 )
-_IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Roles:
 
 
 def find_roles(tensors: Mapping[str, Tensor]) -> Roles:
-    outside = {name: tensor for name, tensor in tensors.items() if not _IN_A_LAYER.search(name)}
+    outside = {name: tensor for name, tensor in tensors.items() if not is_numbered(name)}
 
     def largest(pattern: re.Pattern[str]) -> str | None:
         found = [name for name, tensor in outside.items() if len(tensor.shape) == 2 and pattern.fullmatch(name)]

@@ -2,23 +2,16 @@
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Hashable, Iterable
 
-_INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
-
-
-def split(name: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """The text around a name's indices, and the indices."""
-    parts = _INDEX.split(name)
-    return tuple(parts[::2]), tuple(map(int, parts[1::2]))
+from weightsmith.naming.layers import split_indices
 
 
 def fold_names(names: Iterable[str], key: Callable[[str], Hashable] = lambda name: None) -> dict[str, list[str]]:
     """Names that differ only in their indices and agree in `key`, under a pattern that stands for just them."""
     families: dict[tuple[tuple[str, ...], Hashable], dict[tuple[int, ...], str]] = {}
-    for name in sorted(names, key=split):
-        text, indices = split(name)
+    for name in sorted(names, key=split_indices):
+        text, indices = split_indices(name)
         families.setdefault((text, key(name)), {})[indices] = name
     return {
         _format_pattern(text, grid): [members[indices] for indices in itertools.product(*grid)]

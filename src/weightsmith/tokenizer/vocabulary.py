@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress, count
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -60,6 +61,10 @@ class Vocabulary:
             return self.ids[text]
         is_renamed = own is not None and own not in other.ids and (is_reserved(own) or is_reserved(text))
         return id if is_renamed else None
+
+    def select(self, mask: Iterable[bool]) -> list[str]:
+        """List the tokens at whose ids the mask is true."""
+        return [self.tokens[id] for id in compress(count(), mask) if id in self.tokens]
 
     def overlap(self, other: "Vocabulary") -> float:
         """The share of the smaller vocabulary's ordinary tokens that the other has too."""

@@ -1,10 +1,10 @@
 """What a ZeRO save lacks of the model that its config describes. The files do not list what was left out."""
 
-import re
 from collections.abc import Mapping
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
+from weightsmith.naming.layers import split_indices
 from weightsmith.naming.matching import without_wrappers
 from weightsmith.naming.pipeline_layouts.entries import BLOCKS, list_entries
 from weightsmith.naming.pipeline_layouts.schema import choose_layout
@@ -15,7 +15,6 @@ from weightsmith.tensors.boxes import Shape
 from weightsmith.tensors.tensor import Tensor
 
 _PEFT = "base_model.model."
-_BLOCK = re.compile(r"(?<![^.])(\d+)\.")
 _BLOCK_COUNTS = ("num_hidden_groups", "num_hidden_layers", "n_layer", "n_layers", "num_layers")  # ALBERT shares blocks
 
 
@@ -54,7 +53,7 @@ def _shapes(model: Checkpoint, tensors: Mapping[str, Tensor]) -> dict[str, Shape
 def _absent_parts(model: Checkpoint, tensors: Mapping[str, Tensor]) -> list[str]:
     """The parts that people freeze whole, and that a model of any type has."""
     blocks = next(filter(None, map(model.files.setting, _BLOCK_COUNTS)), 0)
-    numbers = {number for name in tensors for number in _BLOCK.findall(name)}
+    numbers = {number for name in tensors for number in split_indices(name)[1]}
     expected = range(min(blocks, BLOCKS.most) if isinstance(blocks, int) else 0)
     lacks_embedding = model.files.setting("vocab_size") and not find_roles(tensors).embedding
-    return ["the embedding"] * bool(lacks_embedding) + [f"block {i}" for i in expected if str(i) not in numbers]
+    return ["the embedding"] * bool(lacks_embedding) + [f"block {i}" for i in expected if i not in numbers]

@@ -8,11 +8,10 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, pluralise, refuse
 from weightsmith.formats.deepspeed.files import Save, with_rows_stated
 from weightsmith.formats.deepspeed.layer_files import Layers, read_layers
-from weightsmith.formats.record import RECORD, check_record
+from weightsmith.formats.record import RECORD, check_record, read_metadata
 from weightsmith.kernels.dtypes import have_same_bits
 from weightsmith.naming.pipeline_layouts.entries import PipelineEntry, check_divisible, find_missing, list_entries
 from weightsmith.naming.pipeline_layouts.schema import (
-    PIPELINE,
     Layout,
     choose_layout,
     read_built_in_layouts,
@@ -66,10 +65,10 @@ def _choose_layout(save: Save, model: Checkpoint, layers: Layers) -> Layout:
         return read_layout(save.request.layout)
     config = model.files.get(CONFIG)
     beside = Path(config.path).with_name(RECORD) if isinstance(config, LocalFile) else None
-    if PIPELINE not in model.metadata and beside and beside.is_file():
+    if not model.pipeline and beside and beside.is_file():
         # A config brings its layout along, since the built-in one may accept the same shards and join them wrongly.
-        model = replace(model, metadata=check_record(open_local_file(beside).json(), str(beside))["metadata"])
-    if CONFIG in model.files or PIPELINE in model.metadata:
+        model = replace(model, pipeline=read_metadata(check_record(open_local_file(beside).json(), str(beside)))[1])
+    if CONFIG in model.files or model.pipeline:
         return choose_layout(model)
     if layout := next((layout for layout in read_built_in_layouts() if _count_blocks(layers, layout)), None):
         return layout

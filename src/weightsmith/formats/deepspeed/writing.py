@@ -6,17 +6,18 @@ from weightsmith.formats.containers.torch_writer import TorchFile
 from weightsmith.formats.deepspeed.files import LATEST, name_layer_file, name_rank_file
 from weightsmith.formats.output import CopiedFile, OutputFile
 from weightsmith.naming.pipeline_layouts.entries import place_tensors
-from weightsmith.naming.pipeline_layouts.schema import PIPELINE, choose_layout
+from weightsmith.naming.pipeline_layouts.schema import choose_layout
 from weightsmith.storage.source import memory_file
 
 TAG = "global_step001"
 
 
 def lay_out_pipeline(checkpoint: Checkpoint) -> list[OutputFile]:
-    if not (settings := checkpoint.metadata.get(PIPELINE)):
+    pipeline = checkpoint.pipeline
+    if not (pipeline and pipeline.pp and pipeline.tp):
         raise WeightsmithError("This model was computed from one converted to DeepSpeed. Call `convert` last.")
-    layers = place_tensors(checkpoint, choose_layout(checkpoint), settings["tp"])
-    ranks = settings["pp"] * settings["tp"]
+    layers = place_tensors(checkpoint, choose_layout(checkpoint), pipeline.tp)
+    ranks = pipeline.pp * pipeline.tp
     states = {
         "dp_world_size": 1,
         "mp_world_size": ranks,

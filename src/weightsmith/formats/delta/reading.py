@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from weightsmith import limits
-from weightsmith.checkpoint import Checkpoint, Kind
+from weightsmith.checkpoint import Checkpoint, DeltaInfo, Kind
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.containers.contents import Contents, check_shape, make_damage_error
 from weightsmith.formats.containers.detect import describe_impostor
@@ -169,8 +169,8 @@ def read(request: Request) -> Checkpoint:
     _check_parts(parts, checkpoint.label)
     files = [file for part in parts for file in part.files]
     check_side_files([name for name, _ in files], checkpoint.label)
-    metadata = {"base": parts[0].index.base, "layout": parts[0].index.layout}
-    return replace(checkpoint, files=SideFiles(dict(files)), metadata=metadata, verbatim=True)
+    info = DeltaInfo(base=parts[0].index.base, layout=parts[0].index.layout)
+    return replace(checkpoint, files=SideFiles(dict(files)), delta=info, verbatim=True)
 
 
 def _find_entry(folder: Folder) -> str:

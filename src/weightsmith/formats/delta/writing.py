@@ -79,6 +79,8 @@ def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
             raise WeightsmithError(f"{name} is {tensor.dtype}, which a delta cannot hold.")
         names.setdefault(tensor, []).append(name)
     unique = {shared[0]: tensor for tensor, shared in names.items()}
+    info = checkpoint.delta
+    assert info
     groups = split_into_shards(unique, max_shard_size)
     identity = _identify(checkpoint, unique) if len(groups) > 1 else ""
 
@@ -88,8 +90,8 @@ def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
             part=number,
             parts=len(groups),
             id=identity,
-            base=checkpoint.metadata["base"],
-            layout=checkpoint.metadata["layout"],
+            base=str(info.base),
+            layout="paddle" if info.layout == "paddle" else "huggingface",
             chunk_elements=next(iter(tensors.values())).grid.elements,
             tensors=[_make_entry(names[tensor], tensor) for tensor in tensors.values()],
             files=[schema.FileEntry(name=name, size=file.size) for name, file in files.items()],

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
-from weightsmith.checkpoint import Checkpoint
+from weightsmith.checkpoint import Checkpoint, PipelineInfo
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.limits import Limit
 from weightsmith.naming.pipeline_layouts.sizes import FORMULA, list_names, split_terms
@@ -18,7 +18,6 @@ from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.local import open_local_file
 
 VERSION = 1
-PIPELINE = "pipeline"  # the key in `Checkpoint.metadata`
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 LAYOUT_FILE = Limit(100_000, "bytes in a layout file")
 
@@ -97,17 +96,17 @@ def _read(path: str) -> Layout:
         raise WeightsmithError(f"{path} is not valid YAML: {error}") from None
 
 
-def with_layout(model: Checkpoint, layout: Layout, **degrees: int) -> Checkpoint:
+def with_layout(model: Checkpoint, layout: Layout, pp: int | None = None, tp: int | None = None) -> Checkpoint:
     """Keep a built-in layout's name in the record, or the whole of another, so that reading needs no other file."""
     is_built_in = layout.name in BUILT_IN and layout == read_layout(layout.name)
     table = layout.name if is_built_in else layout.model_dump(exclude_defaults=True)
-    return replace(model, metadata={PIPELINE: {"layout": table, **degrees}})
+    return replace(model, pipeline=PipelineInfo(table, pp, tp))
 
 
 def _recall_layout(model: Checkpoint) -> Layout | None:
-    if not isinstance(settings := model.metadata.get(PIPELINE), dict):
+    if not model.pipeline:
         return None
-    table = settings.get("layout")
+    table = model.pipeline.layout
     is_built_in = isinstance(table, str) and table in BUILT_IN
     return read_layout(str(table)) if is_built_in else _validate(table, f"The layout in the record of {model.label}")
 

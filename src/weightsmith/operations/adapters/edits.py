@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from weightsmith.alignment.row_map import ABSENT, RowMap, assemble_rows
 from weightsmith.history import Note
 from weightsmith.tensors.products import NormRatios, multiply_elements, multiply_factors
 from weightsmith.tensors.spectra import compute_top_singular
 from weightsmith.tensors.statistics import Broadcast
 from weightsmith.tensors.sums import Change, add_changes
 from weightsmith.tensors.tensor import Tensor, choose_working_dtype
-from weightsmith.tensors.views import concatenate, reshape, take
+from weightsmith.tensors.views import reshape
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,9 @@ class Edit:
         return self.scale(Broadcast(dtype, norms.shape, NormRatios(self.result, norms)))
 
     def with_rows(self, indices: Sequence[int], rows: Tensor) -> "Edit":
-        count = self.start.shape[0]
-        order = np.arange(count)
-        order[list(indices)] = count + np.arange(len(indices))
-        return Edit(take(concatenate([self.result, rows]), order))
+        sources = np.full(self.start.shape[0], ABSENT)
+        sources[list(indices)] = range(len(indices))
+        return Edit(assemble_rows([RowMap(sources).pick(rows, 0)], 0, self.result))
 
     def without_top(self, rank: int) -> "Edit":
         """Minus the matrix's best approximation of that rank: what PiSSA leaves in the base."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.record import describe
+from weightsmith.history import SaveChecks
 from weightsmith.naming.tying import may_tie, resolve_weight_tying
 from weightsmith.operations.adapters.dialects import import_dialect
 from weightsmith.operations.adapters.edits import Edit, Patch
@@ -54,7 +55,8 @@ def merge_adapters(
     repeated = (adapter.name for adapter in adapters if _is_merged_into(base, adapter))
     result = result.with_note(f"{base.name} has these adapters merged into it already", repeated, warning=True)
     parameters = {"weights": list(weights), "rename": dict(renames), "qlora": qlora}
-    return replace(result, baseline=trained, verbatim=False).with_step("merge-adapter", parameters, inputs)
+    checks = SaveChecks(trained.tensors, trained.label)
+    return replace(result, verbatim=False).with_step("merge-adapter", parameters, inputs, checks)
 
 
 def _apply_patches(base: Checkpoint, lowered: Sequence[Lowered]) -> Checkpoint:

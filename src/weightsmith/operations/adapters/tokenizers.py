@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from weightsmith.alignment.tokens import LEAST_OVERLAP
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.roles import find_roles
-from weightsmith.operations.vocabulary.alignment import LEAST_OVERLAP
 from weightsmith.sidefiles import SideFiles
 from weightsmith.tokenizer.chat import read_chat_template, read_stop_ids, with_chat_of, with_stop_ids
 from weightsmith.tokenizer.editing import with_ids_moved

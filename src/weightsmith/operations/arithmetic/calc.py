@@ -10,22 +10,18 @@ from weightsmith.tokenizer.chat import read_chat_template, with_end_of_turn
 
 
 def calc(terms: Mapping[str, Term], files_from: str | None = None, exclude: Sequence[str] = ()) -> Checkpoint:
-    """The first model leads unless `files_from` names another: it gives the side files, dtypes and vocabulary."""
+    """Sum the terms. The first model, or the one that `files_from` names, gives the side files and the dtypes."""
     models = [name for name, term in terms.items() if term.checkpoint.kind is Kind.WEIGHTS]
     first = files_from or (models or list(terms))[0]
     if first not in terms:
         raise WeightsmithError(f"The side files cannot come from {first}: the expression names {abridge(terms)}.")
-    lead, *others = terms[first], *(term for name, term in terms.items() if name != first)
+    primary, *others = terms[first], *(term for name, term in terms.items() if name != first)
     templated = [i for i, (weight, model) in enumerate(others, 1) if weight > 0 and read_chat_template(model.files)]
-    chat = templated[0] if len(templated) == 1 and not read_chat_template(lead.checkpoint.files) else 0
-    result = combine([lead, *others], exclude, chat)
+    chat = templated[0] if len(templated) == 1 and not read_chat_template(primary.checkpoint.files) else 0
+    result, _ = combine([primary, *others], exclude, chat)
     for _, model in (others[i - 1] for i in templated if i != chat):
-        files = with_end_of_turn(result.files, model.files)
-        result = (
-            result
-            if files is result.files
-            else replace(result, files=files).with_note(f"stop tokens from {model.name}")
-        )
+        if (files := with_end_of_turn(result.files, model.files)) is not result.files:
+            result = replace(result, files=files).with_note(f"stop tokens from {model.name}")
     if len(templated) > 1 and not read_chat_template(result.files):
         text = "the result has no chat template, because several added models have one; pick with --files-from"
         result = result.with_note(text, (others[i - 1].checkpoint.name for i in templated), warning=True)

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from fractions import Fraction
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
-from weightsmith.naming.roles import find_roles
-from weightsmith.operations.arithmetic.columns import is_matched
+from weightsmith.history import SaveChecks
 from weightsmith.operations.arithmetic.linear import Term, combine
 from weightsmith.tensors.sums import to_fraction
 from weightsmith.tokenizer.chat import read_chat_template
@@ -28,8 +26,7 @@ def chat_vector(
     if not math.isfinite(scale):
         raise WeightsmithError(f"The scale must be a finite number, not {scale}.")
     terms = [Term(Fraction(1), subject), Term(to_fraction(scale), chat), Term(-to_fraction(scale), base)]
-    result = combine(terms, exclude, chat=1, chat_token_rows=chat_token_rows)
-    kept = [name for name in find_roles(result.tensors).token_axes if is_matched(name, exclude)]
+    result, kept = combine(terms, exclude, template_source=1, chat_token_rows=chat_token_rows)
     if chat_token_rows and not kept:
         raise WeightsmithError("`chat_token_rows` only has an effect when `exclude` leaves out the embeddings.")
     if not chat_token_rows:
@@ -42,4 +39,4 @@ def chat_vector(
         swapped = f", but {base.name} has one. Are --chat and --base swapped?" if read_chat_template(base.files) else ""
         result = result.with_note(f"{chat.name} has no chat template{swapped}", warning=True)
     parameters = {"scale": scale, "exclude": list(exclude), "chat_token_rows": chat_token_rows}
-    return replace(result, baseline=subject).with_step("chat-vector", parameters, inputs)
+    return result.with_step("chat-vector", parameters, inputs, SaveChecks(subject.tensors, subject.label))

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, pluralise
-from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
+from weightsmith.naming.buffers import drop_stale_buffers
 from weightsmith.naming.pipeline_layouts.entries import place_tensors
 from weightsmith.naming.pipeline_layouts.schema import Layout, choose_layout, read_layout, with_layout
 from weightsmith.naming.roles import find_roles
-from weightsmith.operations.vocabulary.resizing import grow_vocabulary
+from weightsmith.operations.resizing import grow_vocabulary
 from weightsmith.sidefiles import CONFIG
 from weightsmith.tokenizer.editing import read_special_token, with_special_token
 from weightsmith.tokenizer.vocabulary import read_vocabulary
@@ -26,9 +26,7 @@ def to_deepspeed(model: Checkpoint, pp: int, tp: int, chosen: str | os.PathLike[
     if CONFIG not in model.files:
         raise WeightsmithError(f"{model.label} has no {CONFIG}, which a layout needs. Give `config=MODEL`.")
     layout = choose_layout(model) if chosen is None else read_layout(chosen)
-    stale = [name for name, tensor in model.tensors.items() if is_stale_buffer(name, tensor)]
-    model = replace(model, tensors={name: tensor for name, tensor in model.tensors.items() if name not in stale})
-    model = _with_pad_token(_with_every_token(model.with_note(f"dropped, as {STALE_BUFFERS}", stale)))
+    model = _with_pad_token(_with_every_token(drop_stale_buffers(model)))
     layers = len(place_tensors(model, layout, tp)) // tp
     model = model.with_note(f"{pluralise(layers, 'layer')} in the layout {layout.name}, for pp={pp} and tp={tp}")
     return replace(with_layout(_note_head(model, layout), layout, pp=pp, tp=tp), format="deepspeed")

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from weightsmith.checkpoint import Checkpoint, Kind
+from weightsmith.alignment.line_up import LineUp
+from weightsmith.checkpoint import Checkpoint, DeltaInfo, Kind
 from weightsmith.errors import WeightsmithError, abridge
-from weightsmith.naming.matching import match_names, without_wrappers
-from weightsmith.naming.tying import Ties
+from weightsmith.naming.matching import without_wrappers
+from weightsmith.naming.roles import find_roles
 from weightsmith.operations.delta import describe_wrong_base, name_base
 from weightsmith.tensors.boxes import Grid
 from weightsmith.tensors.chunks import CHUNK
@@ -24,9 +25,9 @@ def make(base: Checkpoint, target: Checkpoint, chunk_elements: int = CHUNK) -> C
         original = reference and base.tensors[reference.name]
         by_node.setdefault(tensor, Difference(tensor.dtype, tensor.shape, grid, reference, tensor, original))
     tensors = {name: by_node[tensor] for name, tensor in target.tensors.items()}
-    metadata = {"base": name_base(base), "layout": "paddle" if target.format == "paddle" else "huggingface"}
+    info = DeltaInfo(base=name_base(base), layout="paddle" if target.format == "paddle" else "huggingface")
     delta = Checkpoint(
-        target.label, tensors, target.files, target.history, Kind.EXACT_DELTA, "delta", metadata, verbatim=True
+        target.label, tensors, target.files, target.history, Kind.EXACT_DELTA, "delta", info, verbatim=True
     )
     return _note_unmatched(delta, base, delta).with_step(
         "delta make", {"format": "exact"}, {"target": target, "base": base}
@@ -34,33 +35,33 @@ def make(base: Checkpoint, target: Checkpoint, chunk_elements: int = CHUNK) -> C
 
 
 def _match_base_tensors(base: Checkpoint, target: Checkpoint) -> Iterator[tuple[str, BaseTensor]]:
-    """The base's counterpart of each tensor. A poor match would only cost space, so other spellings count too."""
-    holder = Ties(without_wrappers(target))
-    lender = Ties(match_names(without_wrappers(base), holder.checkpoint))
+    """Find the stored tensor of the base that each of the target's starts from. A poor match would only cost space."""
+    line_up = LineUp([without_wrappers(target), without_wrappers(base)])
     # A head that shares the embedding's storage goes by the embedding's name, which every container keeps.
     names = {tensor: name for name, tensor in sorted(base.tensors.items(), reverse=True)}
-    if embedding := Ties(base).roles.embedding:
+    if embedding := find_roles(base.tensors).embedding:
         names[base.tensors[embedding]] = embedding
-    for (name, tensor), plain in zip(target.tensors.items(), holder.checkpoint.tensors, strict=True):
-        if original := lender.checkpoint.tensors.get(plain) or lender.stand_in(plain, holder):
+    for (name, tensor), plain in zip(target.tensors.items(), line_up.primary.tensors, strict=True):
+        if (original := line_up.columns[plain].tensors[1]) and original in names:
             reference = BaseTensor(names[original], original.dtype, original.shape)
             if reference.can_predict(tensor.dtype, tensor.shape):
                 yield name, reference
 
 
 def apply(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
-    deltas = _require_deltas(delta)
-    wanted = delta.metadata["base"]
+    deltas, info = _require_deltas(delta), delta.delta or DeltaInfo()
+    wanted = str(info.base)
     missing, unlike = [], []
     for name, dtype, shape in dict.fromkeys(tensor.reference for tensor in deltas.values() if tensor.reference):
         if (found := base.tensors.get(name)) is None:
             missing.append(name)
         elif (found.dtype, found.shape) != (dtype, shape):
             unlike.append(f"{name} is {found.dtype} {list(found.shape)} instead of {dtype} {list(shape)}")
-    if problems := [f"it lacks {abridge(missing)}"] * bool(missing) + [abridge(unlike, 2)] * bool(unlike):
-        raise WeightsmithError(describe_wrong_base(base, delta, wanted, "; ".join(problems)))
+    if missing or unlike:
+        problems = filter(None, (missing and f"it lacks {abridge(missing)}", abridge(unlike, 2)))
+        raise WeightsmithError(describe_wrong_base(base, delta, wanted, "; ".join(map(str, problems))))
 
-    def restored(name: str, tensor: ExactDelta) -> Restored:
+    def restore(name: str, tensor: ExactDelta) -> Restored:
         source = tensor.reference.name if tensor.reference else name
         return Restored(
             tensor.dtype,
@@ -73,9 +74,9 @@ def apply(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
             f"{delta.label} is damaged: {name} does not come out as it went in. Download or make it again.",
         )
 
-    by_node = {tensor: restored(name, tensor) for name, tensor in reversed(deltas.items())}
+    by_node = {tensor: restore(name, tensor) for name, tensor in reversed(deltas.items())}
     tensors = {name: by_node[tensor] for name, tensor in deltas.items()}
-    result = replace(delta, tensors=tensors, kind=Kind.WEIGHTS, format=delta.metadata["layout"], metadata={}, notes=())
+    result = replace(delta, tensors=tensors, kind=Kind.WEIGHTS, format=str(info.layout), delta=None, notes=())
     result = result.with_note("the base and the result are checked against the delta's hashes as they are read")
     result = _note_unmatched(result.with_note(f"side files from {delta.name}", delta.files), base, delta)
     return result.with_step("delta apply", {"format": "exact"}, {"delta": delta, "base": base})

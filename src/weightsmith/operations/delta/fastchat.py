@@ -17,7 +17,7 @@ from weightsmith.tensors.tensor import Tensor
 
 
 def undo_double_subtraction(base: Checkpoint, delta: Checkpoint, subtracted_twice: bool | None) -> Checkpoint:
-    """The delta as it should have been made."""
+    """Return the delta as it should have been made."""
     surplus = _find_surplus(base, delta)
     if subtracted_twice:
         if not surplus:
@@ -38,13 +38,13 @@ def undo_double_subtraction(base: Checkpoint, delta: Checkpoint, subtracted_twic
 
 
 def _find_surplus(base: Checkpoint, delta: Checkpoint) -> dict[str, Tensor]:
-    """What FastChat would have subtracted too much: the base's head from the embedding, and the other way round."""
-    own, theirs = _list_embedding_and_head(delta), _list_embedding_and_head(base)
-    if not (own and theirs and may_tie(delta)):
+    """Find what FastChat subtracts too much: the base's head from the embedding, and the other way round."""
+    of_delta, of_base = _list_embedding_and_head(delta), _list_embedding_and_head(base)
+    if not (of_delta and of_base and may_tie(delta)):
         return {}
-    changes, originals = [delta.tensors[name] for name in own], [base.tensors[name] for name in theirs]
+    changes, originals = [delta.tensors[name] for name in of_delta], [base.tensors[name] for name in of_base]
     is_tied = len({tensor.shape for tensor in changes + originals}) == 1 and are_equal(changes[0], changes[-1])
-    return {own[-1]: originals[0], own[0]: originals[-1]} if is_tied else {}
+    return {of_delta[-1]: originals[0], of_delta[0]: originals[-1]} if is_tied else {}
 
 
 def _list_embedding_and_head(checkpoint: Checkpoint) -> list[str]:

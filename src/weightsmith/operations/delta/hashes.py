@@ -9,21 +9,18 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.containers.safetensors import DTYPES, TAGS
 from weightsmith.formats.delta import schema
-from weightsmith.formats.record import evaluate_metadata
 from weightsmith.kernels.dtypes import FLOATS, DType
 from weightsmith.operations.delta import describe_wrong_base
 from weightsmith.tensors.boxes import Grid
 from weightsmith.tensors.chunks import CHUNK, Checked, hash_chunks, hash_content
-from weightsmith.tensors.evaluator import Evaluator
+from weightsmith.tensors.evaluator import SERIAL, Evaluator
 from weightsmith.tensors.graph import Statistic
 from weightsmith.tensors.tensor import Tensor
-
-HASHES = "hashes"
 
 
 @dataclass(frozen=True, eq=False)
 class DeltaHashes(Statistic[dict[str, Any]]):
-    """A value for the metadata, which is computed only when the record is written."""
+    """The hashes of a new delta, which are computed only when the record is written."""
 
     base: str
     originals: Mapping[str, Tensor]
@@ -51,23 +48,24 @@ def _sign(tensors: Mapping[str, Tensor], evaluator: Evaluator) -> dict[str, sche
 
 
 def _compute_checksum(hashes: Mapping[str, Any]) -> str:
-    """So that a damaged record does not put the blame on the base."""
+    """Hash the hashes, so that a damaged record does not put the blame on the base."""
     return hash_content(json.dumps(hashes, sort_keys=True, separators=(",", ":")).encode()).hex()
 
 
-class Checks:
+class HashChecks:
     """Wraps the inputs of an additive delta in nodes that check them as they are read."""
 
-    def __init__(self, base: Checkpoint, delta: Checkpoint) -> None:
+    def __init__(self, base: Checkpoint, delta: Checkpoint, recorded: object) -> None:
         self._base, self._delta, where = base, delta, f"The record in {delta.label}"
-        hashes = dict(found) if isinstance(found := evaluate_metadata(delta)[HASHES], dict) else {}
+        recorded = recorded.evaluate(SERIAL) if isinstance(recorded, DeltaHashes) else recorded
+        hashes = dict(recorded) if isinstance(recorded, dict) else {}
         if hashes.pop("checksum", None) != _compute_checksum(hashes):
             raise WeightsmithError(f"{where} is damaged: its hashes do not match their checksum. Download it again.")
         self._hashes = schema.parse(schema.AdditiveHashes, hashes, where)
         if strays := sorted(delta.tensors.keys() ^ self._hashes.tensors.keys()):
             raise WeightsmithError(self._describe_damage(f"it was made with other tensors ({abridge(strays)})"))
 
-    def delta(self) -> Checkpoint:
+    def check_delta(self) -> Checkpoint:
         tensors, unchecked = dict(self._delta.tensors), []
         for name, tensor in self._delta.tensors.items():
             signature = self._hashes.tensors[name].delta
@@ -78,8 +76,8 @@ class Checks:
         text = f"not checked for damage, since {self._delta.name} has no hashes for these as they are stored"
         return replace(self._delta, tensors=tensors).with_note(text, unchecked, warning=True)
 
-    def original(self, name: str, found: Tensor | None) -> Tensor | None:
-        """What the base has for a tensor of the delta, or None if the delta holds that tensor whole."""
+    def check_original(self, name: str, found: Tensor | None) -> Tensor | None:
+        """Wrap what the base has for a tensor of the delta, or return None if the delta holds it whole."""
         if (signature := self._hashes.tensors[name].base) is None:
             return None
         if found is None:
@@ -88,7 +86,7 @@ class Checks:
         problem = "has other values" if actual == expected else f"is {actual} instead of {expected}"
         return self._check(found, signature, self._describe_wrong_base(f"{name} {problem}"))
 
-    def target_dtype(self, name: str) -> DType:
+    def get_target_dtype(self, name: str) -> DType:
         return DTYPES[self._hashes.tensors[name].target_dtype]
 
     def _check(self, tensor: Tensor, signature: schema.Signature, complaint: str) -> Tensor:

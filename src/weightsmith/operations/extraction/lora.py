@@ -5,16 +5,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from weightsmith.alignment.side_files import warn_of_other_settings
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
-from weightsmith.history import list_origins
+from weightsmith.history import SaveChecks, list_origins
 from weightsmith.naming.architectures import Architecture
 from weightsmith.naming.roles import find_roles
-from weightsmith.operations.arithmetic.columns import is_matched
-from weightsmith.operations.arithmetic.settings import warn_of_other_settings
 from weightsmith.operations.extraction.factors import Captured, Energies, Factors, factorise
-from weightsmith.operations.extraction.pairs import Pair, paired
+from weightsmith.operations.extraction.pairs import Pair, pair_parameters
 from weightsmith.sidefiles import GENERATION_CONFIG, SideFiles
 from weightsmith.tensors.mixtures import subtract
 from weightsmith.tensors.tensor import Tensor
@@ -33,52 +32,43 @@ _PEFT_VERSION = "0.19.0"  # the first to lay out the factors of experts as they 
 def extract_adapter(tuned: Checkpoint, base: Checkpoint, rank: int, exclude: Sequence[str] = ()) -> Checkpoint:
     if rank < 1:
         raise WeightsmithError(f"The rank must be at least 1, not {rank}.")
-    pairs, tied = paired(tuned, base, exclude)
+    pairs, excluded = pair_parameters(tuned, base, exclude)
     if not any(pair.changed for pair in pairs.values()):
         raise WeightsmithError(f"There is nothing to extract: {tuned.label} has the same weights as {base.label}.")
     rank = min(rank, max((min(pair.base.shape[-2:]) for pair in pairs.values() if len(pair.base.shape) > 1), default=1))
     architecture = Architecture(base.files.config)
-    lora = _Lora(pairs, tied, rank, architecture)
+    lora = _Lora(pairs, rank, architecture)
     config = {
         "peft_type": "LORA",
         "peft_version": _PEFT_VERSION,
         "task_type": next((t for t in _TASKS if architecture.classes.get(t, "") == architecture.model_class), None),
         "base_model_name_or_path": base.name,
         "revision": list_origins(base.history)[0].commit,
-        **lora.settings(),
+        **lora.build_settings(),
     }
     carried = {name: file for name, file in tuned.files.items() if name == GENERATION_CONFIG}
     files = SideFiles({**select_tokenizer_files(tuned.files), **select_template_files(tuned.files), **carried})
     tensors = {f"base_model.model.{name}": tensor for name, tensor in lora.tensors.items()}
     findings = (Captured(rank, tuple(lora.energies)),) if lora.energies else ()
     resized = [name for name, pair in pairs.items() if pair.base.shape != pair.tuned.shape]
+    unchanged = (name for name, pair in pairs.items() if not pair.changed and name not in excluded)
     result = (
-        Checkpoint(
-            tuned.label,
-            tensors,
-            files.with_json(ADAPTER_CONFIG, config),
-            tuned.history,
-            Kind.ADAPTER,
-            findings=findings,
-        )
+        Checkpoint(tuned.label, tensors, files.with_json(ADAPTER_CONFIG, config), tuned.history, Kind.ADAPTER)
         .with_note("saved whole", lora.whole)
-        .with_note(
-            "unchanged, so left out", (n for n, p in pairs.items() if not p.changed and not is_matched(n, exclude))
-        )
-        .with_note("excluded, so left out", (name for name in pairs if is_matched(name, exclude)))
+        .with_note("unchanged, so left out", unchanged)
+        .with_note("excluded, so left out", sorted(excluded))
         .with_note(
             "these have other rows than the base's, so resize its embeddings before PEFT loads the adapter", resized
         )
     )
-    parameters = {"rank": rank, "exclude": list(exclude)}
-    return warn_of_other_settings(result, base, tuned).with_step(
-        "extract-adapter", parameters, {"tuned": tuned, "base": base}
-    )
+    parameters, inputs = {"rank": rank, "exclude": list(exclude)}, {"tuned": tuned, "base": base}
+    result = warn_of_other_settings(result, base, tuned)
+    return result.with_step("extract-adapter", parameters, inputs, SaveChecks(findings=findings))
 
 
 class _Lora:
-    def __init__(self, pairs: Mapping[str, Pair], tied: set[str], rank: int, architecture: Architecture) -> None:
-        self.tied, self.rank, self.architecture = tied, rank, architecture
+    def __init__(self, pairs: Mapping[str, Pair], rank: int, architecture: Architecture) -> None:
+        self.rank, self.architecture = rank, architecture
         self.embedding = find_roles({name: pair.tuned for name, pair in pairs.items()}).embedding
         self.tensors: dict[str, Tensor] = {}
         self.energies: list[tuple[str, Energies]] = []
@@ -91,16 +81,16 @@ class _Lora:
             module, _, leaf = name.rpartition(".")
             self.modules[module][leaf] = pair
         self.parents = {module[: dot.start()] for module in self.modules for dot in re.finditer(r"\.", module)} | {""}
-        for module, own in self.modules.items():
-            if any(pair.changed for pair in own.values()):
-                self._add(module, own)
+        for module, leaves in self.modules.items():
+            if any(pair.changed for pair in leaves.values()):
+                self._add(module, leaves)
         # PEFT copies every module whose name ends in one that is listed, and then wants its values.
         for module in [m for m in self.modules if m.endswith(tuple(self.copies)) and m not in self.copies]:
             self._save(module, module, self.modules[module])
         if not self.targets and not self.parameters:
             raise WeightsmithError("No linear layer differs between the models, so there is no LoRA to extract.")
 
-    def settings(self) -> dict[str, Any]:
+    def build_settings(self) -> dict[str, Any]:
         transposed = (module.rpartition(".")[2] in self.architecture.transposed_layers for module in self.targets)
         biases = (name.rpartition(".")[0] not in self.copies for name in self.whole if name.endswith(".bias"))
         return {
@@ -114,28 +104,28 @@ class _Lora:
             "inference_mode": True,
         }
 
-    def _add(self, module: str, own: Mapping[str, Pair]) -> None:
-        name, (parent, _, last), weight = f"{module}.weight", module.rpartition("."), own.get("weight")
-        changed = {leaf: pair for leaf, pair in own.items() if pair.changed}
+    def _add(self, module: str, leaves: Mapping[str, Pair]) -> None:
+        name, (parent, _, last), weight = f"{module}.weight", module.rpartition("."), leaves.get("weight")
+        changed = {leaf: pair for leaf, pair in leaves.items() if pair.changed}
         is_matrix = weight and len(weight.base.shape) == 2 and weight.base.shape == weight.tuned.shape
         # A LoRA on tied weights is right while it stays apart, but PEFT would merge it into them twice.
-        is_linear = name not in self.tied and (name == self.embedding or not _NOT_LINEAR.fullmatch(last))
+        is_linear = not (weight and weight.tied) and (name == self.embedding or not _NOT_LINEAR.fullmatch(last))
         is_linear &= not (last in _BYPASSED_IN_MAMBA and "A_log" in self.modules.get(parent, ()))
-        if last == "experts" and own.keys() == set(_EXPERTS) and not self.architecture.transposes_experts:
+        if last == "experts" and leaves.keys() == set(_EXPERTS) and not self.architecture.transposes_experts:
             self._add_experts(module, changed)
         elif module in self.parents:  # a copy would hide the layers inside, so these load into the base itself
             self._save(module, module, changed)
         elif not (weight and is_matrix and is_linear and weight.base.is_float):
             self.copies.append(module)
-            self._save(module, module, own)
+            self._save(module, module, leaves)
         elif changed.pop("weight", None):
             self._add_layer(module, weight)
             self._save(module, f"{module}.base_layer", changed)
         else:
             self._save(module, module, changed)
 
-    def _save(self, module: str, key: str, own: Mapping[str, Pair]) -> None:
-        for leaf, pair in own.items():
+    def _save(self, module: str, key: str, leaves: Mapping[str, Pair]) -> None:
+        for leaf, pair in leaves.items():
             self.tensors[f"{key}.{leaf}".removeprefix(".")] = pair.tuned
             self.whole.append(f"{module}.{leaf}".removeprefix("."))
 
@@ -162,7 +152,7 @@ class _Lora:
             ups, downs, _ = zip(
                 *(self._factorise(f"{module}.{e}.{leaf}", m) for e, m in enumerate(matrices)), strict=True
             )
-            up = concatenate([reshape(own, (outputs, self.rank, 1)) for own in ups], 2)
+            up = concatenate([reshape(up, (outputs, self.rank, 1)) for up in ups], 2)
             key = module + ".base_layer" * depth
             self.tensors[f"{key}.lora_A.weight"] = concatenate(downs)
             self.tensors[f"{key}.lora_B.weight"] = reshape(up, (outputs, self.rank * count))

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, refuse
+from weightsmith.history import NO_CHECKS, SaveChecks
 from weightsmith.limits import Limit
 from weightsmith.operations.adapters.merging import merge_adapters
 from weightsmith.operations.methods.table import METHODS
@@ -18,7 +19,7 @@ CHAIN_DEPTH = Limit(16, "documents that feed each other in a row")
 
 
 class Inputs(Protocol):
-    """Opens what a recipe names. Two spellings of one location give the same object."""
+    """Opens what a recipe names. Two ways to write one location give the same object."""
 
     def model(self, location: str) -> Checkpoint: ...
 
@@ -32,8 +33,8 @@ class Inputs(Protocol):
 
 
 class Chain:
-    def __init__(self, recipes: Sequence[Recipe], shelf: Inputs, seed: int, exclude: Sequence[str]) -> None:
-        self.recipes, self.shelf, self.seed, self.exclude = recipes, shelf, seed, exclude
+    def __init__(self, recipes: Sequence[Recipe], inputs: Inputs, seed: int, exclude: Sequence[str]) -> None:
+        self.recipes, self.inputs, self.seed, self.exclude = recipes, inputs, seed, exclude
         names = Counter(recipe.name for recipe in recipes if recipe.name)
         refuse(f"Two documents of the recipe are named {name}." for name, count in names.items() if count > 1)
         # A lone document feeds nothing, and is often named after one of its models' folders.
@@ -56,21 +57,23 @@ class Chain:
 
     def public_name(self, reference: ModelReference) -> str:
         locations = filter(None, (reference.location, reference.adapter))
-        return "+".join(name if name in self.named else self.shelf.public_name(name) for name in locations)
+        return "+".join(name if name in self.named else self.inputs.public_name(name) for name in locations)
 
     def _run(self, recipe: Recipe, waiting: tuple[str, ...]) -> Checkpoint:
         opened = {reference: self._open_model(reference, waiting) for reference in list_models(recipe)}
-        inputs, donor = dict(opened), None
+        inputs, tokenizer_source = dict(opened), None
         if recipe.tokenizer and isinstance(source := recipe.tokenizer.source, ModelReference):
             is_built = source.adapter or source.location in self.named
-            donor = inputs[source] = (
-                self._open_model(source, waiting) if is_built else self.shelf.side_files(source.location)
+            tokenizer_source = inputs[source] = (
+                self._open_model(source, waiting) if is_built else self.inputs.side_files(source.location)
             )
-        result = merge_document(recipe, opened, donor, self.seed, self.exclude)
+        result, baseline = merge_document(recipe, opened, tokenizer_source, self.seed, self.exclude)
         self.ran.append(recipe)
         parameters = {"recipe": as_data(recipe, self.public_name), "exclude": list(self.exclude)}
         seed = {"seed": self.seed} if METHODS[recipe.merge_method].random else {}
-        return result.with_step("merge", parameters | seed, {self.public_name(ref): m for ref, m in inputs.items()})
+        roles = {self.public_name(reference): model for reference, model in inputs.items()}
+        checks = SaveChecks(baseline.tensors, baseline.label) if baseline else NO_CHECKS
+        return result.with_step("merge", parameters | seed, roles, checks)
 
     def _open_model(self, reference: ModelReference, waiting: tuple[str, ...]) -> Checkpoint:
         name = reference.location
@@ -79,10 +82,10 @@ class Chain:
         if name in self.named and name not in self._results:
             CHAIN_DEPTH.check(len(waiting) + 2, "The recipe")
             self._results[name] = replace(self._run(self.named[name], (*waiting, name)), label=name)
-        model = self._results[name] if name in self.named else self.shelf.model(name)
+        model = self._results[name] if name in self.named else self.inputs.model(name)
         if not reference.adapter:
             return model
-        adapter = self.shelf.adapter(reference.adapter)
+        adapter = self.inputs.adapter(reference.adapter)
         if (model, adapter) not in self._adapted:
             adapted = merge_adapters(model, [adapter], [1.0], {})
             self._adapted[model, adapter] = replace(adapted, label=f"{model.label}+{adapter.label}")

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.operations.methods.table import METHODS, Defaults
-from weightsmith.operations.recipes.experts import with_fused_spelling
 from weightsmith.operations.recipes.schema import (
     Gradient,
     InputModel,
@@ -18,9 +17,9 @@ from weightsmith.operations.recipes.schema import (
 
 def resolve_parameters(defaults: Defaults, levels: Sequence[Parameters], tensor: str, depth: float) -> dict[str, float]:
     """`levels` run from the innermost outwards. `depth` is 0 at the first layer and 1 at the last."""
-    values, spellings = {}, with_fused_spelling(tensor)
+    values, names = {}, _list_aliases(tensor)
     for name, default in defaults.items():
-        rules = (rule for level in levels for rule in level.get(name, ()) if _matches(rule, spellings))
+        rules = (rule for level in levels for rule in level.get(name, ()) if _matches(rule, names))
         if rule := next(rules, None):
             values[name] = _interpolate(rule.value, depth)
         elif default is None:
@@ -30,8 +29,8 @@ def resolve_parameters(defaults: Defaults, levels: Sequence[Parameters], tensor:
     return values
 
 
-def _matches(rule: Gradient, spellings: Collection[str]) -> bool:
-    return rule.filter is None or any(rule.filter in spelling for spelling in spellings)
+def _matches(rule: Gradient, names: Collection[str]) -> bool:
+    return rule.filter is None or any(rule.filter in alias for alias in names)
 
 
 def _interpolate(points: Sequence[float], depth: float) -> float:
@@ -52,5 +51,10 @@ def find_unused_parameters(recipe: Recipe) -> Iterator[str]:
 
 
 def find_unused_filters(recipe: Recipe, tensors: Collection[str]) -> Iterator[str]:
-    spellings = {spelling for name in tensors for spelling in with_fused_spelling(name)}
-    return (rule.filter for rule in find_all(Gradient, recipe) if rule.filter and not _matches(rule, spellings))
+    names = {alias for name in tensors for alias in _list_aliases(name)}
+    return (rule.filter for rule in find_all(Gradient, recipe) if rule.filter and not _matches(rule, names))
+
+
+def _list_aliases(name: str) -> tuple[str, str]:
+    """List both names of Mixtral's block of experts, since filters may use either."""
+    return name, name.replace(".block_sparse_moe.", ".mlp.")

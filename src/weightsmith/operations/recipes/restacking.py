@@ -8,10 +8,11 @@ from typing import Any
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.buffers import is_stale_buffer
-from weightsmith.operations.recipes.anatomy import LAYER_COUNTS, TEXT, Anatomy, Layer
+from weightsmith.naming.layers import TEXT, Position
+from weightsmith.naming.structure import LAYER_COUNTS, Structure
 from weightsmith.sidefiles import CONFIG, TEXT_SECTIONS, SideFiles
 
-Likes = Sequence[tuple[Anatomy, int]]  # for each new layer, the model and the layer that it is like
+LayerSources = Sequence[tuple[Structure, int]]  # for each new layer, the model and the layer that it is like
 
 _SECTIONS = {TEXT: TEXT_SECTIONS, "vision_tower": ("vision_config",), "audio_tower": ("audio_config",)}
 _NUMBER_LISTS = re.compile(r"(mlp_only|cross_attention|moe|full_attn)_layers|\w*(_idxs|_indices|_indexes|layer_ids)")
@@ -27,40 +28,43 @@ _TIED_TO_NUMBERS = ("is_encoder_decoder", "num_kv_shared_layers", "hidden_size_p
 _USUAL_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}  # of full attention, where the config is silent
 
 
-def update_layer_settings(result: Checkpoint, lead: Anatomy, module: str, likes: Likes) -> Checkpoint:
-    stack = lead.main_stack(module)
+def update_layer_settings(result: Checkpoint, primary: Structure, module: str, sources: LayerSources) -> Checkpoint:
+    stack = primary.find_main_stack(module)
     assert stack
-    count = lead.counts[stack]
-    rearranged = _find_rearranged(Anatomy(result), lead, stack, len(likes))
-    is_in_place = [number for _, number in likes] == list(range(count))
-    if CONFIG not in result.files or (is_in_place and all(model is lead for model, _ in likes)):
+    count = primary.depths[stack]
+    rearranged = _find_rearranged(Structure(result), primary, stack, len(sources))
+    is_in_place = [number for _, number in sources] == list(range(count))
+    if CONFIG not in result.files or (is_in_place and all(model is primary for model, _ in sources)):
         return result
     config = result.files.json(CONFIG)
     section = _find_section(config, module)
     settings = {
-        model: _read_settings(model.checkpoint.files, module, model.counts[stack]) for model in {lead, *dict(likes)}
+        model: _read_settings(model.checkpoint.files, module, model.depths[stack])
+        for model in {primary, *dict(sources)}
     }
-    _check_numbers_can_change({**config, **settings[lead]}, likes, lead.checkpoint.label)
-    changes = {key: len(likes) for key in LAYER_COUNTS if section.get(key) == count} or {LAYER_COUNTS[0]: len(likes)}
+    _check_numbers_can_change({**config, **settings[primary]}, sources, primary.checkpoint.label)
+    changes = {key: len(sources) for key in LAYER_COUNTS if section.get(key) == count} or {
+        LAYER_COUNTS[0]: len(sources)
+    }
     changed: dict[str, Any] = {
         key: new
-        for key, old in settings[lead].items()
-        if (new := _move_setting(key, old, count, [(settings[m].get(key, old), n) for m, n in likes])) is not None
+        for key, old in settings[primary].items()
+        if (new := _move_setting(key, old, count, [(settings[m].get(key, old), n) for m, n in sources])) is not None
     }
     if rearranged and not changed and not any(map(_PERIODS.fullmatch, section)):
         raise WeightsmithError(
-            f"{lead.checkpoint.label} has layers of several kinds, and weightsmith cannot find the setting that says "
+            f"{primary.checkpoint.label} has layers of several kinds, and weightsmith finds no setting that says "
             f"which is which. The slices put another kind at layer {rearranged[0]}."
         )
     changed = {key: value for key, value in (changes | changed).items() if value != section.get(key)}
     section |= changed
     result = replace(result, files=result.files.with_json(CONFIG, config))
-    return result.with_note(f"{stack} now has {len(likes)} layers; set in {CONFIG}", changed)
+    return result.with_note(f"{stack} now has {len(sources)} layers; set in {CONFIG}", changed)
 
 
-def _check_numbers_can_change(settings: Mapping[str, Any], likes: Likes, label: str) -> None:
+def _check_numbers_can_change(settings: Mapping[str, Any], sources: LayerSources, label: str) -> None:
     """`layer_types` and its like take the place of a period, but a period alone ties a layer's kind to its number."""
-    shifts = {new - old for new, (_, old) in enumerate(likes)} - {0}
+    shifts = {new - old for new, (_, old) in enumerate(sources)} - {0}
     for key, value in settings.items() if shifts else ():
         if key in _TIED_TO_NUMBERS and value:
             raise WeightsmithError(f"The layers of {label} cannot be restacked: its config sets {key}.")
@@ -116,21 +120,21 @@ def _move_setting(key: str, old: Any, count: int, sources: Sequence[tuple[Any, i
     return None
 
 
-def _find_rearranged(result: Anatomy, lead: Anatomy, stack: str, count: int) -> list[int]:
-    """The layers with other tensors than the lead has at their number. Each must be like some layer of it."""
+def _find_rearranged(result: Structure, primary: Structure, stack: str, count: int) -> list[int]:
+    """The layers with other tensors than the primary model has at their number. Each must be like some layer of it."""
 
-    def shapes(model: Anatomy, number: int) -> frozenset[tuple[str, tuple[int, ...]]]:
-        names = {rest: str(Layer(stack, number, rest)) for rest in model.layers.get(stack, {}).get(number, ())}
-        tensors = {rest: model.checkpoint.tensors[name] for rest, name in names.items()}
+    def shapes(model: Structure, number: int) -> frozenset[tuple[str, tuple[int, ...]]]:
+        names = {rest: str(Position(stack, number, rest)) for rest in model.stacks.get(stack, {}).get(number, ())}
+        tensors = {rest: model.tensors[name] for rest, name in names.items()}
         return frozenset((rest, t.shape) for rest, t in tensors.items() if not is_stale_buffer(names[rest], t))
 
-    known = [shapes(lead, number) for number in range(lead.counts[stack])]
+    known = [shapes(primary, number) for number in range(primary.depths[stack])]
     layers = [shapes(result, number) for number in range(count)]
-    for number, own in enumerate(layers):
-        if own not in known:
-            odd = sorted({rest for rest, _ in min((own ^ other for other in known), key=len)})
+    for number, layer in enumerate(layers):
+        if layer not in known:
+            odd = sorted({rest for rest, _ in min((layer ^ other for other in known), key=len)})
             raise WeightsmithError(
-                f"Layer {number} of the result is unlike every layer of {lead.checkpoint.label}, whose config it "
+                f"Layer {number} of the result is unlike every layer of {primary.checkpoint.label}, whose config it "
                 f"would have. These tensors are missing, extra or of another shape: {abridge(odd)}."
             )
-    return [number for number, own in enumerate(layers) if own != known[min(number, len(known) - 1)]]
+    return [number for number, layer in enumerate(layers) if layer != known[min(number, len(known) - 1)]]

@@ -7,16 +7,15 @@ from itertools import groupby
 
 import numpy as np
 
+from weightsmith.alignment.line_up import LineUp
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.formats.output import sort_naturally
 from weightsmith.history import Note
 from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
-from weightsmith.naming.matching import match_names
-from weightsmith.naming.tying import Ties
 from weightsmith.reports.diff.distance import measure, sum_distances
 from weightsmith.reports.diff.result import Diff, TensorDiff
 from weightsmith.reports.diff.settings import SETTINGS_FILES, compare_settings
-from weightsmith.reports.diff.tokens import MovedToken, compare_tokens, find_most_moved, matched_rows
+from weightsmith.reports.diff.tokens import MovedToken, compare_tokens, find_most_moved, match_rows
 from weightsmith.tensors.boxes import extent
 from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.tensor import TILE, Tensor
@@ -28,19 +27,13 @@ def compare(
     a: Checkpoint, b: Checkpoint, tolerance: float, progress: Callable[[int, int], None] | None, evaluator: Evaluator
 ) -> Diff:
     kinds = (Kind.ADAPTER,) if a.kind is b.kind is Kind.ADAPTER else (Kind.WEIGHTS, Kind.DELTA)
-    a, b = a.expect(*kinds), match_names(replace(b.expect(*kinds), notes=()), a)
-    ties = [Ties(a), Ties(b)]
-    columns = {
-        name: [side.checkpoint.tensors.get(name) or side.stand_in(name, holder) for side in ties]
-        for holder in ties
-        for name in holder.checkpoint.tensors
-    }
-    stale = [name for name, column in columns.items() if is_stale_buffer(name, next(filter(None, column)))]
+    line_up = LineUp([a.expect(*kinds), replace(b.expect(*kinds), notes=())], keep_aliases=True)
+    b, columns = line_up.models[1].checkpoint, {name: column.tensors for name, column in line_up.columns.items()}
+    stale = [name for name, column in line_up.columns.items() if is_stale_buffer(name, column.present[0])]
     for name in stale:
         del columns[name]
-    pairs = {name: (own, theirs) for name, (own, theirs) in columns.items() if own and theirs}
-    names = sort_naturally({name: own for name, (own, _) in pairs.items()})
-    meter = _Meter(ties, progress)
+    pairs = {name: (in_a, in_b) for name, (in_a, in_b) in columns.items() if in_a and in_b}
+    names, meter = sort_naturally({name: in_a for name, (in_a, _) in pairs.items()}), _Meter(line_up, progress)
     tensors = meter.measure({name: pairs[name] for name in names}, evaluator)
     tied = (name for name in pairs if name not in a.tensors or name not in b.tensors)
     notes = b.with_note("stored on one side only, so compared with the tensor that it is tied to", tied)
@@ -49,21 +42,21 @@ def compare(
         *((a.name, b.name) if a.name != b.name else (a.label, b.label)),
         tolerance,
         tensors,
-        tuple(name for name, (_, theirs) in columns.items() if not theirs),
-        tuple(name for name, (own, _) in columns.items() if not own),
+        tuple(name for name, (_, in_b) in columns.items() if not in_b),
+        tuple(name for name, (in_a, _) in columns.items() if not in_a),
         compare_tokens(*meter.vocabularies),
         tuple(meter.moved),
         tuple(compare_settings(a.files, b.files)),
-        (*notes.notes, *_gaps(a, b)),
+        (*notes.notes, *_note_gaps(a, b)),
     )
 
 
-def _gaps(a: Checkpoint, b: Checkpoint) -> Iterator[Note]:
+def _note_gaps(a: Checkpoint, b: Checkpoint) -> Iterator[Note]:
     if a.kind is not b.kind:
         yield Note(f"A is recorded as {a.kind.value} and B as {b.kind.value}")
-    for side, own, other in (("A", a.files, b.files), ("B", b.files, a.files)):
-        lacking = [name for name in SETTINGS_FILES if name in other and name not in own]
-        lacking += ["a tokenizer"] if select_tokenizer_files(other) and not select_tokenizer_files(own) else []
+    for side, files, other in (("A", a.files, b.files), ("B", b.files, a.files)):
+        lacking = [name for name in SETTINGS_FILES if name in other and name not in files]
+        lacking += ["a tokenizer"] if select_tokenizer_files(other) and not select_tokenizer_files(files) else []
         if lacking:
             yield Note(f"not compared, since {side} lacks them", tuple(lacking))
 
@@ -71,11 +64,11 @@ def _gaps(a: Checkpoint, b: Checkpoint) -> Iterator[Note]:
 class _Meter:
     """Measures pairs of tensors, matching rows by token and keeping those that moved most."""
 
-    def __init__(self, sides: list[Ties], progress: Callable[[int, int], None] | None) -> None:
+    def __init__(self, line_up: LineUp, progress: Callable[[int, int], None] | None) -> None:
         # Parsed before Numba is loaded, so that their peaks in memory do not add up.
-        self.vocabularies = read_vocabulary(sides[0].checkpoint.files), read_vocabulary(sides[1].checkpoint.files)
-        self.axes = {**sides[1].roles.token_axes, **sides[0].roles.token_axes}
-        self.matrices = {name for side in sides for name in (side.roles.embedding, side.roles.head)}
+        self.vocabularies = read_vocabulary(line_up.models[0].files), read_vocabulary(line_up.models[1].files)
+        self.axes = line_up.token_axes
+        self.matrices = {name for side in line_up.models for name in (side.roles.embedding, side.roles.head)}
         self.moved: list[MovedToken] = []
         self.progress = progress
 
@@ -83,8 +76,8 @@ class _Meter:
         matched, token_ids = {}, {}
         for name, (a, b) in pairs.items():
             if (axis := self.axes.get(name)) is not None and len(a.shape) == len(b.shape):
-                a_ids, b_ids = matched_rows(*self.vocabularies, a.shape[axis], b.shape[axis])
-                a, b = take(a, a_ids, axis), take(b, b_ids, axis)
+                a_ids, b = match_rows(*self.vocabularies, a.shape[axis], b.shape[axis]).pick(b, axis)
+                a = take(a, a_ids, axis)
                 if name in self.matrices and axis == 0 and a.size > 0 and a.shape[1] <= TILE:
                     token_ids[name] = a_ids
             if a.shape == b.shape:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from weightsmith.naming.layers import split_indices
 from weightsmith.reports.diff.distance import Distance, sum_distances
-from weightsmith.reports.folding import split
 
 
 class Stack(NamedTuple):
@@ -18,7 +18,7 @@ def group_by_stack(distances: Mapping[str, Distance]) -> tuple[list[Stack], dict
     cells: dict[str, dict[str, dict[int, list[Distance]]]] = {}
     outside = {}
     for name, distance in distances.items():
-        (stack, *inner), indices = split(name.removesuffix(".weight"))
+        (stack, *inner), indices = split_indices(name.removesuffix(".weight"))
         if indices:
             cells.setdefault(stack, {}).setdefault("*".join(inner), {}).setdefault(indices[0], []).append(distance)
         else:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weightsmith.alignment.row_map import RowMap
 from weightsmith.kernels.dtypes import Array
 from weightsmith.reports.diff.distance import DD, Distance, sum_distances
 from weightsmith.tokenizer.vocabulary import Vocabulary
@@ -35,14 +36,10 @@ def compare_tokens(a: Vocabulary | None, b: Vocabulary | None) -> TokenChanges:
     )
 
 
-def matched_rows(a: Vocabulary | None, b: Vocabulary | None, rows_a: int, rows_b: int) -> tuple[Array, Array]:
-    """The rows to compare: by token, and by position where neither side's row has a match, as with padding."""
-    if a is None or b is None or a is b:
-        return (np.arange(min(rows_a, rows_b)),) * 2
-    pairs = {id: other for id in range(rows_a) if (other := b.find(id, a)) is not None and other < rows_b}
-    pairs |= {id: id for id in set(range(min(rows_a, rows_b))) - pairs.keys() - set(pairs.values())}
-    own, theirs = np.array(sorted(pairs.items()), np.int64).reshape(-1, 2).T
-    return own, theirs
+def match_rows(a: Vocabulary | None, b: Vocabulary | None, rows_a: int, rows_b: int) -> RowMap:
+    """Map B's rows to A's by token, and by position where neither side's row has a match."""
+    rows = RowMap.by_token(b, a, rows_b, rows_a)
+    return rows.fall_back_on(RowMap.by_position(rows_b, rows_a).limit(~np.isin(np.arange(rows_a), rows.sources)))
 
 
 def find_most_moved(tensor: str, figures: Array, ids: Array, vocabulary: Vocabulary | None) -> list[MovedToken]:

@@ -8,9 +8,9 @@ from weightsmith.errors import abridge, pluralise
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.history import list_origins
 from weightsmith.naming.matching import without_wrappers
-from weightsmith.naming.roles import find_roles
-from weightsmith.naming.tying import TIE_SETTING, Ties
-from weightsmith.reports.folding import fold_names, split
+from weightsmith.naming.structure import Structure
+from weightsmith.naming.tying import TIE_SETTING
+from weightsmith.reports.folding import fold_names
 from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG
 from weightsmith.tokenizer.chat import read_chat_template, read_stop_ids
 from weightsmith.tokenizer.editing import read_special_token
@@ -19,26 +19,26 @@ from weightsmith.tokenizer.vocabulary import Vocabulary
 _HAS_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-def find_problems(stored: Checkpoint, model: Checkpoint, vocabulary: Vocabulary | None) -> Iterator[str]:
+def find_problems(stored: Checkpoint, model: Structure, vocabulary: Vocabulary | None) -> Iterator[str]:
     yield from _check_files(stored)
     if empty := [name for name, tensor in stored.tensors.items() if tensor.shape == (0,)]:
         yield (
             f"{pluralise(len(empty), 'tensor')} of shape [0], as ZeRO-3 leaves parameters that were not gathered "
             f"before saving: {abridge(fold_names(empty))}."
         )
-    if model.kind is Kind.WEIGHTS:
+    if model.checkpoint.kind is Kind.WEIGHTS:
         yield from _check_head(model)
         yield from _check_layers(model)
         yield from _check_rows(model, vocabulary)
         yield from _check_stop_tokens(model, vocabulary)
 
 
-def implies_head(model: Checkpoint) -> bool:
+def implies_head(model: Structure) -> bool:
     """Whether a loader will make a head out of the embedding."""
-    return model.kind is not Kind.ADAPTER and _needs_head(model) and Ties(model).implied_head is not None
+    return model.checkpoint.kind is not Kind.ADAPTER and _needs_head(model) and model.ties.implied_head is not None
 
 
-def _needs_head(model: Checkpoint) -> bool:
+def _needs_head(model: Structure) -> bool:
     return any(suffix in str(model.files.config.get("architectures")) for suffix in _HAS_HEAD)
 
 
@@ -64,25 +64,21 @@ def _check_files(stored: Checkpoint) -> Iterator[str]:
         )
 
 
-def _check_head(model: Checkpoint) -> Iterator[str]:
-    roles = find_roles(model.tensors)
+def _check_head(model: Structure) -> Iterator[str]:
+    roles = model.roles
     if _needs_head(model) and roles.embedding and not roles.head and model.files.setting(TIE_SETTING) is False:
         yield f"No head is stored and {TIE_SETTING} is false, so the model would load with a random head."
 
 
-def _check_layers(model: Checkpoint) -> Iterator[str]:
+def _check_layers(model: Structure) -> Iterator[str]:
     """Only too few are a fault: some models store an extra layer, for predicting several tokens."""
     wanted = model.files.setting("num_hidden_layers") or model.files.setting("n_layer")
-    stacks: dict[str, set[int]] = {}
-    for text, indices in map(split, model.tensors):
-        if indices and text[0].endswith(("layers.", "layer.", "h.", "blocks.")):
-            stacks.setdefault(text[0], set()).add(indices[0])
-    if type(wanted) is int and stacks and (found := max(map(len, stacks.values()))) < wanted:
+    if type(wanted) is int and model.stacks and (found := max(map(len, model.stacks.values()))) < wanted:
         yield f"{CONFIG} gives {pluralise(wanted, 'layer')}, and the weights hold {found}."
 
 
-def _check_rows(model: Checkpoint, vocabulary: Vocabulary | None) -> Iterator[str]:
-    rows, stated = find_roles(model.tensors).rows, model.files.setting("vocab_size")
+def _check_rows(model: Structure, vocabulary: Vocabulary | None) -> Iterator[str]:
+    rows, stated = model.roles.rows, model.files.setting("vocab_size")
     # A few architectures give the embedding spare rows, and only the head the stated number.
     if rows and type(stated) is int and not any(stated in tensor.shape for tensor in model.tensors.values()):
         yield f"{CONFIG} has vocab_size {stated:,} and the embedding has {rows:,} rows, so it will not load."
@@ -93,8 +89,8 @@ def _check_rows(model: Checkpoint, vocabulary: Vocabulary | None) -> Iterator[st
         )
 
 
-def _check_stop_tokens(model: Checkpoint, vocabulary: Vocabulary | None) -> Iterator[str]:
-    files, rows = model.files, find_roles(model.tensors).rows
+def _check_stop_tokens(model: Structure, vocabulary: Vocabulary | None) -> Iterator[str]:
+    files, rows = model.files, model.roles.rows
     if rows and (beyond := [str(id) for id in read_stop_ids(files, vocabulary) if id >= rows]):
         yield f"The model has {rows:,} rows, so it can never produce the stop id {abridge(beyond)}."
     if not vocabulary or not read_chat_template(files):

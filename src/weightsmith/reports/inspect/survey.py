@@ -1,6 +1,6 @@
 """Gathering the facts. A part that cannot be read becomes a problem, so that the rest is still shown."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -15,12 +15,12 @@ from weightsmith.history import Origin, list_origins
 from weightsmith.naming.buffers import is_stale_buffer
 from weightsmith.naming.paddle import ADAPTER_CONFIGS
 from weightsmith.naming.roles import find_roles
+from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import USUAL_HEAD
 from weightsmith.reports.folding import fold_names
 from weightsmith.reports.inspect.problems import find_problems, implies_head
 from weightsmith.reports.inspect.result import Group, Inspection, StopToken
 from weightsmith.sidefiles import SideFiles
-from weightsmith.tensors.stored import Stored
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tokenizer.chat import read_chat_template, read_stop_ids
 from weightsmith.tokenizer.vocabulary import read_vocabulary
@@ -55,14 +55,14 @@ def survey(stored: Checkpoint) -> Inspection:
     )
     files, origin = readable.files, list_origins(stored.history)[0]
     vocabulary = attempt(lambda: read_vocabulary(files))
-    ties = _ties(stored, model)
+    ties = _list_ties(stored, structure := Structure(model))
     repeats = {name for tie in ties for name in [name for name in tie if name in model.tensors][1:]}
     weights = (t for name, t in model.tensors.items() if name not in repeats and not is_stale_buffer(name, t))
     dtypes: Counter[str] = Counter()
     for tensor in stored.tensors.values():
         dtypes[tensor.dtype.name] += tensor.size
     adapter = next((files.json(name) for name in (ADAPTER_CONFIG, *ADAPTER_CONFIGS) if name in files), {})
-    base = adapter.get("base_model_name_or_path") or stored.metadata.get("base")
+    base = adapter.get("base_model_name_or_path") or (stored.delta and stored.delta.base)
     quantisation = files.setting("quantization_config")
     return Inspection(
         name=stored.name,
@@ -83,7 +83,7 @@ def survey(stored: Checkpoint) -> Inspection:
         ties=ties,
         quantisation=str(quantisation.get("quant_method", "unnamed")) if isinstance(quantisation, dict) else None,
         adapter={key: adapter[key] for key in _ADAPTER_SETTINGS.split() if adapter.get(key)},
-        rows=find_roles(model.tensors).rows or None,
+        rows=structure.roles.rows or None,
         tokens=len(vocabulary.tokens) if vocabulary else None,
         added_tokens=len(vocabulary.added) if vocabulary else None,
         chat_template=read_chat_template(files),
@@ -92,7 +92,7 @@ def survey(stored: Checkpoint) -> Inspection:
         ),
         record=origin.record,
         notes=model.notes,
-        problems=(*unreadable, *find_problems(stored, model, vocabulary)),
+        problems=(*unreadable, *find_problems(stored, structure, vocabulary)),
     )
 
 
@@ -110,12 +110,10 @@ def _list_weights_files(origin: Origin) -> dict[str, int]:
     return {source.label: source.size for source in origin.weights if not source.label.endswith(INDEX)}
 
 
-def _ties(stored: Checkpoint, model: Checkpoint) -> tuple[tuple[str, ...], ...]:
-    """Names that share their storage, and the head where it is the embedding."""
-    roles, sharers = find_roles(model.tensors), defaultdict[object, list[str]](list)
-    head = None if roles.head else find_roles(stored.tensors).head or (USUAL_HEAD if implies_head(model) else None)
-    for name, tensor in model.tensors.items():
-        if tensor.size:
-            names = [name, head] if head and name == roles.embedding else [name]
-            sharers[tensor if isinstance(tensor, Stored) else id(tensor)] += names
-    return tuple(tuple(names) for names in sharers.values() if len(names) > 1)
+def _list_ties(stored: Checkpoint, model: Structure) -> tuple[tuple[str, ...], ...]:
+    """List the names that share their storage, and the head where it is the embedding."""
+    head = None if model.roles.head else find_roles(stored.tensors).head
+    head = head or (USUAL_HEAD if implies_head(model) else None)
+    groups = (names for tensor, names in model.ties.shared_storage.items() if tensor.size)
+    groups = ([*names, head] if head and model.roles.embedding in names else names for names in groups)
+    return tuple(tuple(names) for names in groups if len(names) > 1)

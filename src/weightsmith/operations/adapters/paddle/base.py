@@ -1,7 +1,6 @@
 """Finding the base, and making it what training saw: its config, its fused layers and its 4-bit rounding."""
 
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, refuse
 from weightsmith.formats.quantised.four_bit import round_trip
+from weightsmith.naming.layers import is_numbered
 from weightsmith.naming.paddle import FORMAT, describe_fusions, fuse_like, is_tied
 from weightsmith.naming.tying import TIE_SETTING
 from weightsmith.operations.adapters.paddle.config import find_config_name, read_config
@@ -21,7 +21,6 @@ _MUST_AGREE = ("model_type", "hidden_size", "intermediate_size", "num_hidden_lay
 # These describe the stored weights, or how training spread them over devices, so the adapter's values are stale.
 _STAY_THE_BASES = ("architectures", "dtype", "torch_dtype", "vocab_size", "tensor_parallel_degree")
 _BLOCK_SIZES = {"weight_blocksize": 64, "weight_double_quant_block_size": 256}
-_LAYER_WEIGHT = re.compile(r".*\.\d+\..*\.weight")
 
 
 def find_base_name(adapter: Checkpoint) -> str | None:
@@ -117,4 +116,4 @@ def _list_vera_weights(names: Iterable[str]) -> set[str]:
 
 
 def _is_linear(name: str, tensor: Tensor) -> bool:
-    return len(tensor.shape) == 2 and tensor.is_float and bool(_LAYER_WEIGHT.fullmatch(name))
+    return len(tensor.shape) == 2 and tensor.is_float and is_numbered(name) and name.endswith(".weight")

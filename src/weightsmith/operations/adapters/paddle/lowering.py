@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from weightsmith.alignment.line_up import Column
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, refuse
 from weightsmith.history import Note
@@ -61,9 +62,7 @@ def _check_places(
     token_axes = find_roles(model.tensors).token_axes
 
     def fits(name: str, tensor: Tensor) -> bool:
-        own = model.tensors[name].shape
-        sizes = enumerate(zip(own, tensor.shape, strict=False))
-        return len(own) == len(tensor.shape) and all(a == b or axis == token_axes.get(name) for axis, (a, b) in sizes)
+        return Column(name, [model.tensors[name], tensor], token_axes.get(name)).shapes_agree
 
     faults = {
         "match nothing in": [name for name in (*factors, *trained) if name not in model.tensors],

@@ -6,9 +6,9 @@ from typing import Any
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.naming.architectures import Architecture
 from weightsmith.naming.key_mapping import KeyMapping
+from weightsmith.naming.layers import is_numbered
 from weightsmith.naming.roles import find_roles
 from weightsmith.operations.adapters.peft.config import PeftConfig
-from weightsmith.operations.adapters.peft.module_matching import is_in_a_layer
 from weightsmith.tensors.tensor import Tensor
 
 CLASSIFYING = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
@@ -30,17 +30,17 @@ def select_head(saved: Mapping[str, Tensor], task: str | None, architecture: Arc
     outside = {
         name: tensor
         for name, tensor in saved.items()
-        if (name.startswith(pooler) or not name.startswith(inside)) and not is_in_a_layer(name)
+        if (name.startswith(pooler) or not name.startswith(inside)) and not is_numbered(name)
     }
     per_token = find_roles(outside).token_axes
     return {name: tensor for name, tensor in outside.items() if name not in per_token}
 
 
-def list_old_head(base: Checkpoint, spelling: KeyMapping, prefix: str, kept: Collection[str]) -> list[str]:
+def list_old_head(base: Checkpoint, mapping: KeyMapping, prefix: str, kept: Collection[str]) -> list[str]:
     """The old head: whatever lies beside the bare model."""
-    beside = [slot for name, slot in spelling.items() if not name.startswith(f"{prefix}.")]
-    if len(beside) < len(spelling):
-        return [name for slot in beside for name in slot.names if name not in kept]
+    beside = [view for name, view in mapping.items() if not name.startswith(f"{prefix}.")]
+    if len(beside) < len(mapping):
+        return [name for view in beside for name in view.names if name not in kept]
     roles = find_roles(base.tensors)
     return [roles.head] if roles.head and roles.embedding else []
 

@@ -7,12 +7,12 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, pluralise
 from weightsmith.formats.quantised.four_bit import is_four_bit
 from weightsmith.history import Note
+from weightsmith.naming.layers import is_numbered
 from weightsmith.operations.adapters.edits import Patch
 from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.operations.adapters.peft.heads import USUAL_HEADS
 from weightsmith.operations.adapters.peft.keys import Keys
 from weightsmith.operations.adapters.peft.layers import MisfitError, PeftLayer
-from weightsmith.operations.adapters.peft.module_matching import is_in_a_layer
 from weightsmith.operations.adapters.peft.target import Target
 from weightsmith.operations.adapters.peft.target_parameters import edit_parameters, list_target_parameters
 from weightsmith.operations.adapters.peft.tuners import (
@@ -62,7 +62,7 @@ class _Lowering:
                 except MisfitError as error:
                     problems.append(f"{name}: {error}")
             if problems:
-                raise target.misfit(f"does not fit in {pluralise(len(problems), 'place')}", problems, "\n  ")
+                raise target.make_misfit_error(f"does not fit in {pluralise(len(problems), 'place')}", problems, "\n  ")
         if self.config.values.get("trainable_token_indices") and not keys.token_rows:
             raise WeightsmithError(f"{self.config.label} lists trainable tokens, and the adapter has no rows for them.")
         patch = target.patch()
@@ -103,7 +103,7 @@ class _Lowering:
         name, rows = f"{module}.weight", self.keys.token_rows[module]
         indices = self.config.get("trainable_token_indices", (list, dict), [])
         if isinstance(indices, dict):
-            indices = next((own for ending, own in indices.items() if module.endswith(ending)), [])
+            indices = next((listed for ending, listed in indices.items() if module.endswith(ending)), [])
         edit = self.target[name]
         count, *width = edit.start.shape
         if not isinstance(indices, list) or rows.shape != (len(indices), *width):
@@ -147,7 +147,7 @@ class _Lowering:
         architecture = self.target.architecture
         if module.rpartition(".")[2] in architecture.transposed_layers:
             return True
-        return not architecture.is_known and is_in_a_layer(module) and self.config.flag("fan_in_fan_out")
+        return not architecture.is_known and is_numbered(module) and self.config.flag("fan_in_fan_out")
 
     def regenerate_projections(self) -> dict[str, Tensor]:
         shapes = [self.build_layer(module, {}).shape for module in self.keys.layers]

@@ -6,9 +6,8 @@ from dataclasses import replace
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.quantised.four_bit import is_four_bit, round_trip
-from weightsmith.naming.architectures import Architecture
-from weightsmith.naming.key_mapping import list_key_mappings
-from weightsmith.naming.roles import find_roles
+from weightsmith.naming.layers import split_indices
+from weightsmith.naming.structure import Structure
 from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.operations.adapters.peft.heads import USUAL_HEADS
 from weightsmith.tensors.views import transpose
@@ -25,25 +24,22 @@ def as_trained(base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Chec
         return base
     if any(map(is_four_bit, base.tensors.values())):
         raise WeightsmithError(f"{base.label} is stored in 4 bits already, so `qlora` is not needed.")
-    architecture, per_token = Architecture(base.files.config), find_roles(base.tensors).token_axes
+    structure = Structure(base)
     # transformers 5 fuses experts into bare parameters, which stay as they are.
-    is_fused = PeftConfig(adapter).version >= (0, 18, 0) and not any(map(_is_an_expert, adapter.tensors))
-    slots = next(list_key_mappings(base.tensors, architecture, None)).values() if is_fused else ()
-    fused = {name for slot in slots if slot.stacked for name in slot.names}
+    is_fused = PeftConfig(adapter).version >= (0, 18, 0) and not any(
+        len(split_indices(n)[1]) > 1 and ".experts." in n for n in adapter.tensors
+    )
+    fused = {name for view in structure.parameters.values() if is_fused and view.stacked for name in view.names}
     rounded = {}
     for name, tensor in base.tensors.items():
         is_matrix = name.endswith(".weight") and len(tensor.shape) == 2 and tensor.is_float
-        if is_matrix and not (name in per_token or name in fused or _is_exempt(name, is_fused)):
-            if name.split(".")[-2] in architecture.transposed_layers:
+        if is_matrix and not (name in structure.roles.token_axes or name in fused or _is_exempt(name, is_fused)):
+            if name.split(".")[-2] in structure.architecture.transposed_layers:
                 rounded[name] = transpose(round_trip(transpose(tensor), qlora))
             else:
                 rounded[name] = round_trip(tensor, qlora)
     result = replace(base, tensors={**base.tensors, **rounded})
     return result.with_note(f"rounded through {qlora} first, as in training", rounded)
-
-
-def _is_an_expert(name: str) -> bool:
-    return bool(re.search(r"\.experts\.\d", name))
 
 
 def _is_exempt(name: str, is_fused: bool) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, refuse
-from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
+from weightsmith.naming.buffers import drop_stale_buffers
 from weightsmith.naming.paddle import TYING_TYPES, count_heads, is_tied, select_fused, with_fused
 from weightsmith.naming.tying import TIE_SETTING, USUAL_HEAD
 from weightsmith.sidefiles import CONFIG
@@ -60,9 +60,8 @@ def _transpose_linear(model: Checkpoint) -> Checkpoint:
 
 def _check_complete(model: Checkpoint, tied: bool) -> Checkpoint:
     """The model, in transformers' layout, once it has just the tensors that both libraries expect."""
-    stale = [name for name, tensor in model.tensors.items() if is_stale_buffer(name, tensor)]
-    tensors = {name: tensor for name, tensor in model.tensors.items() if name not in stale}
-    shapes = _list_shapes(model)
+    model = drop_stale_buffers(model)
+    tensors, shapes = model.tensors, _list_shapes(model)
     faults = {
         "has tensors that the other library has no place for": [name for name in tensors if name not in shapes],
         "lacks tensors": [name for name in shapes if name not in tensors and not (tied and name == USUAL_HEAD)],
@@ -75,8 +74,7 @@ def _check_complete(model: Checkpoint, tied: bool) -> Checkpoint:
         for fault, names in faults.items()
         if names
     )
-    files = model.files.with_setting(TIE_SETTING, tied)
-    return replace(model, tensors=tensors, files=files).with_note(f"dropped as {STALE_BUFFERS}", stale)
+    return replace(model, files=model.files.with_setting(TIE_SETTING, tied))
 
 
 def _list_shapes(model: Checkpoint) -> Mapping[str, Shape]:

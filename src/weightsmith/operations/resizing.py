@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from weightsmith.alignment.row_map import RowMap, check_rows_can_move
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.roles import find_roles
-from weightsmith.operations.vocabulary.checks import check_rows_can_move
 from weightsmith.sidefiles import SideFiles
 from weightsmith.tensors.statistics import repeat_mean
-from weightsmith.tensors.views import concatenate, take
+from weightsmith.tensors.views import take
 from weightsmith.tokenizer.chat import read_chat_template, with_chat_of
 from weightsmith.tokenizer.editing import (
     Token,
@@ -53,7 +53,7 @@ def resize_vocab(
         "pad_token": pad_token,
     }
     inputs = {"model": model} | ({"tokenizer": tokenizer} if tokenizer else {})
-    return replace(result, baseline=None).with_step("resize-vocab", parameters, inputs)
+    return result.with_step("resize-vocab", parameters, inputs)
 
 
 def grow_vocabulary(
@@ -63,7 +63,7 @@ def grow_vocabulary(
     pad_to_multiple: int = 1,
     pad_token: str | None = None,
 ) -> Checkpoint:
-    """A row for every token. New rows start at the mean of the real ones, and no row is cut."""
+    """Give every token a row. New rows start at the mean of the real ones, and no row is cut."""
     roles, old = find_roles(model.tensors), read_vocabulary(model.files)
     if not roles.rows:
         raise WeightsmithError(f"{model.label} has no tensor that weightsmith knows as a token embedding.")
@@ -75,22 +75,16 @@ def grow_vocabulary(
     size = -(-max(roles.rows, new.size if new else 0) // pad_to_multiple) * pad_to_multiple
     if old is None and tokenizer is not None:  # with nothing to match by, rows stay where they are
         old = read_vocabulary(tokenizer)
-    sources = np.minimum(np.arange(size), roles.rows)  # the row past the last stands for the mean
-    if old and new:
-        sources[[id for id in old.tokens if id < size]] = roles.rows
-        for id in new.tokens:
-            found = old.find(id, new)
-            sources[id] = roles.rows if found is None else min(found, roles.rows)
+    rows = RowMap.by_token(old, new, roles.rows, size)
     real = sorted(id for id in old.tokens if id < roles.rows) if old else range(roles.rows)
     tensors = dict(model.tensors)
     for name, axis in roles.token_axes.items():
-        mean = repeat_mean(take(tensors[name], real, axis), axis, int((sources == roles.rows).any()))
-        tensors[name] = take(concatenate([tensors[name], mean], axis), sources, axis)
-    if not np.array_equal(sources, np.arange(roles.rows)) or (old and new and old.tokens != new.tokens):
-        check_rows_can_move(model, roles)
+        tensors[name] = rows.apply(tensors[name], axis, repeat_mean(take(tensors[name], real, axis), axis, size))
+    if not np.array_equal(rows.sources, np.arange(roles.rows)) or (old and new and old.tokens != new.tokens):
+        check_rows_can_move(model)
     files = files.with_vocab_size(roles.rows, size)
     result = replace(model, tensors=tensors, files=files)
-    fresh = [new.tokens[id] for id in sorted(new.tokens) if sources[id] == roles.rows] if new else []
+    fresh = new.select(~rows.present) if new else []
     return result.with_note(
         f"resized from {roles.rows:,} to {size:,} rows", roles.token_axes if size != roles.rows else []
     ).with_note("new tokens start at the mean row", fresh)
@@ -118,8 +112,8 @@ def _with_tokenizer(model: Checkpoint, old: Vocabulary | None, tokenizer: SideFi
         model.files, "pad_token"
     ):
         files = with_token_id(files, "pad_token_id", new.ids[pad])
-    keeps_own_template = read_chat_template(model.files) and not read_chat_template(tokenizer)
-    return with_chat_of(files, model.files if keeps_own_template else tokenizer)
+    keeps_template = read_chat_template(model.files) and not read_chat_template(tokenizer)
+    return with_chat_of(files, model.files if keeps_template else tokenizer)
 
 
 def _with_added(files: SideFiles, add_tokens: Sequence[str], pad_token: str | None, label: str) -> SideFiles:

@@ -1,0 +1,1 @@
+"""Putting several models side by side: their tensors by name, their rows by token, and their side files."""

@@ -1,0 +1,45 @@
+"""Fusing a layer's experts into the two tensors that transformers 5 makes of them, and splitting them again."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from weightsmith.naming.key_mapping import KeyMapping
+from weightsmith.naming.layers import split_indices
+from weightsmith.naming.parameter_views import ParameterView
+from weightsmith.tensors.tensor import Tensor
+
+_PROJECTIONS = {"gate_proj": ("gate_proj", "up_proj", "down_proj"), "w1": ("w1", "w3", "w2")}
+_GATE = re.compile(r"(.*\.experts)\.\d+\.(gate_proj|w1)\.weight")
+
+
+def find_experts(tensors: Mapping[str, Tensor]) -> KeyMapping:
+    """Find each complete set of separate experts. This goes by names alone, so it serves for any architecture."""
+    views = {}
+    for (module, style), count in Counter(match.groups() for match in map(_GATE.fullmatch, tensors) if match).items():
+        gate, up, down = (tuple(f"{module}.{i}.{part}.weight" for i in range(count)) for part in _PROJECTIONS[style])
+        if all(name in tensors and len(tensors[name].shape) == 2 for name in gate + up + down) and all(
+            len({(tensors[name].dtype, tensors[name].shape) for name in alike}) == 1 for alike in (gate + up, down)
+        ):
+            views[f"{module}.gate_up_proj"] = ParameterView((gate, up), stacked=True, axis=1)
+            views[f"{module}.down_proj"] = ParameterView((down,), stacked=True)
+    return views
+
+
+def fuse_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    views = find_experts(tensors)
+    separate = {name for view in views.values() for name in view.names}
+    others = {name: tensor for name, tensor in tensors.items() if name not in separate}
+    return others | {name: view.gather(tensors) for name, view in views.items()}
+
+
+def split_experts(tensors: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Undo `fuse_experts` wherever `like` stores such experts separately, in whichever layer."""
+    views = {(split_indices(n)[0], view.gather(like).shape): (n, view) for n, view in find_experts(like).items()}
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        if views and (found := views.get((split_indices(name)[0], tensor.shape))):
+            old, new = found[0].rpartition(".")[0], name.rpartition(".")[0]
+            result |= {new + stored.removeprefix(old): share(tensor) for stored, share in found[1].scatter(like)}
+            del result[name]
+    return result

@@ -1,1 +1,0 @@
-"""The rows of embeddings and heads, kept in step with the tokenizer."""
