@@ -31,5 +31,5 @@ def format_size(size: float) -> str:
 
 
 def escape(text: str) -> str:
-    """With control characters spelt out, so that a tensor's or a token's name cannot drive the terminal."""
+    """Spell out control characters, so that a tensor's or a token's name cannot drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -29,7 +29,7 @@ class SideFiles(Mapping[str, Source]):
         return len(self._files)
 
     def json(self, name: str) -> dict[str, Any]:
-        """A fresh copy of a JSON file's contents, or an empty dict if there is no such file."""
+        """Return a fresh copy of a JSON file's contents, or an empty dict if there is no such file."""
         return self[name].json() if name in self else {}
 
     def with_files(self, files: Mapping[str, Source]) -> "SideFiles":
@@ -58,7 +58,7 @@ class SideFiles(Mapping[str, Source]):
         return self._config
 
     def setting(self, key: str) -> Any:
-        """The language model's value for a config key, or None."""
+        """Return the language model's value for a config key, or None."""
         values = (section.get(key) for section in reversed(_list_text_sections(self.config)))
         return next((value for value in values if value is not None), None)
 
@@ -82,7 +82,7 @@ class SideFiles(Mapping[str, Source]):
         return self.with_json(name, changed(self.json(name)))
 
     def with_vocab_size(self, old: int, new: int) -> "SideFiles":
-        """Composite models state the size under several keys and in several sections."""
+        """Set the vocabulary's size, which composite models state under several keys and in several sections."""
         if old == new:
             return self
         files = self.with_values(CONFIG, lambda key, value: new if "vocab_size" in key and value == old else value)

@@ -18,7 +18,7 @@ def chat_vector(
     exclude: Sequence[str] = (),
     chat_token_rows: bool = False,
 ) -> Model:
-    """`subject + scale * (chat - base)`, with the chat model's template and stop tokens.
+    """Return `subject + scale * (chat - base)`, with the chat model's template and stop tokens.
 
     Tensors that match a glob in `exclude` keep the subject's values. With `chat_token_rows`,
     excluded embeddings still get the chat model's rows for the template's special tokens.
@@ -30,7 +30,7 @@ def chat_vector(
 def calc(
     expression: str, models: Mapping[str, ModelLike], *, files_from: str | None = None, exclude: Sequence[str] = ()
 ) -> Model:
-    """A linear expression such as "a + 0.5*(b - c)". It is a delta when the models' coefficients sum to 0.
+    """Compute a linear expression such as "a + 0.5*(b - c)". It is a delta when the models' coefficients sum to 0.
 
     The first model named, or the one that `files_from` names, gives the side files and the excluded tensors.
     """
@@ -41,5 +41,5 @@ def calc(
 
 
 def as_list(texts: Sequence[str]) -> list[str]:
-    """A string is a sequence too, but nobody means its letters."""
+    """Make a list of the texts, taking a lone string as one text and not as its letters."""
     return [texts] if isinstance(texts, str) else list(texts)

@@ -15,7 +15,7 @@ TARGETS = ("hf", "deepspeed", "paddle")
 
 
 def convert(model: ModelLike, *, to: str = "hf", pp: int = 1, tp: int = 1, layout: Location | None = None) -> Model:
-    """The same model, to be saved in the format `to`: "hf", "deepspeed" or "paddle".
+    """Return the same model, to be saved in the format `to`: "hf", "deepspeed" or "paddle".
 
     For DeepSpeed, `pp` is the number of pipeline stages, and `tp` that of the ranks each tensor is split over.
     `layout` is a built-in layout's name or a file; by default the model's type decides.

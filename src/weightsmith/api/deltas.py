@@ -12,7 +12,7 @@ from weightsmith.operations.delta import adding, exact, subtracting
 def make_delta(
     base: ModelLike, target: ModelLike, *, format: Literal["exact", "additive"] = "exact", dtype: object = None
 ) -> Model:
-    """The delta that turns `base` into `target`.
+    """Make the delta that turns `base` into `target`.
 
     An exact one is compressed, and restores every tensor and side file bit for bit. An additive one is
     `target - base` in a model folder, as FastChat has it, rounded to `dtype` (by default the target's).
@@ -29,7 +29,7 @@ def make_delta(
 
 
 def apply_delta(base: ModelLike, delta: ModelLike, *, subtracted_twice: bool | None = None) -> Model:
-    """The model that a delta of either format, or one that `calc` wrote, gives on its base.
+    """Restore the model that a delta of either format, or one that `calc` wrote, gives on its base.
 
     Hashes are checked as the values are read, so a wrong base may be refused only by `save`.
     `subtracted_twice` says whether the base was subtracted twice from a tied embedding, as FastChat's make_delta does.

@@ -8,7 +8,7 @@ from weightsmith.operations.extraction import lora
 
 
 def extract_adapter(tuned: ModelLike, *, base: ModelLike, rank: int, exclude: Sequence[str] = ()) -> Model:
-    """The PEFT LoRA of this rank that is nearest to `tuned - base`. What is not a linear layer is saved whole.
+    """Find the PEFT LoRA of this rank that is nearest to `tuned - base`. What is not a linear layer is saved whole.
 
     The report of `save` tells how much of the change it captures. Tensors that match `exclude` are left out.
     """

@@ -28,7 +28,7 @@ class Model(Mapping[str, Tensor]):
     """
 
     def __init__(self, source: Mapping[Checkpoint, Fraction] | Checkpoint) -> None:
-        """From the terms of an expression, or from a checkpoint as it is stored."""
+        """Start from the terms of an expression, or from a checkpoint as it is stored."""
         self._source = source
         self._stored = source if isinstance(source, Checkpoint) else None
 
@@ -155,7 +155,7 @@ def to_checkpoint(model: ModelLike, *, adapter: bool = False) -> Checkpoint:
 
 
 def to_stored_checkpoint(model: ModelLike) -> Checkpoint:
-    """With no clean-up and no dequantising, where the model was opened rather than computed."""
+    """Return the checkpoint without normalising or dequantising it, unless the model was computed."""
     return model._stored or model._checkpoint if isinstance(model, Model) else open_stored(model)
 
 

@@ -9,7 +9,7 @@ WIDEST_PADDING = 80  # one very long name must not push every other row off the 
 
 
 def show_table(rows: Iterable[Sequence[str]], *, numbers_from: int | None = None) -> None:
-    """Followed by an empty line. The columns from `numbers_from` on are aligned to the right."""
+    """Print the rows and an empty line. The columns from `numbers_from` on are aligned to the right."""
     cells = [list(map(escape, row)) for row in rows]
     widths = [min(max(map(len, column)), WIDEST_PADDING) for column in zip(*cells, strict=True)]
     left = len(widths) if numbers_from is None else numbers_from

@@ -38,13 +38,13 @@ def read_side_files(folder: Folder, also: Collection[str] = ()) -> SideFiles:
 
 
 def list_unused(folder: Folder, used: Collection[str]) -> list[str]:
-    """The entries at the top of the folder from which nothing is used."""
+    """List the entries at the top of the folder from which nothing is used."""
     tops = {re.sub(r"/.*", "/", name) for name in folder.names if not name.startswith(".")}
     return sorted(tops - {re.sub(r"/.*", "/", name) for name in used} - {RECORD})
 
 
 def to_plain_utf8(files: SideFiles) -> SideFiles:
-    """transformers rejects JSON with a byte order mark, and would print one that starts a template."""
+    """Remove byte order marks, which transformers rejects in JSON and would print at the start of a template."""
     return SideFiles(
         {name: _to_plain(file) if name.endswith((".json", ".jinja", ".txt")) else file for name, file in files.items()}
     )

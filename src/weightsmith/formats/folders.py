@@ -31,14 +31,14 @@ class Format(Protocol):
     def recognises(self, request: Request) -> bool: ...
 
     def read(self, request: Request) -> Checkpoint:
-        """The tensors as they are stored, from headers alone."""
+        """Read the tensors as they are stored, from headers alone."""
 
     def lay_out(self, checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
-        """Every file of the folder but the record."""
+        """List every file of the folder but the record."""
 
 
 def assemble(request: Request, weights: WeightFiles, files: SideFiles | None, kind: Kind, format: str) -> Checkpoint:
-    """`files` is None for a file that stands alone, with no claim on its folder."""
+    """Make a checkpoint of the weights and side files. `files` is None for a weights file that stands alone."""
     folder = request.folder
     label, name, path = folder.label, folder.name, folder.path
     if files is None:

@@ -64,7 +64,7 @@ def _strip_shard_number(name: str) -> str:
 
 
 def _is_paddle_safetensors(folder: Folder, name: str) -> bool:
-    """The file names are the same as in transformers, and square weights give no hint, so the header has to."""
+    """Tell PaddleNLP's file from transformers' by its header, since names and square weights give no hint."""
     head = folder.file(name).head(4096)
     if tag := _FORMAT_TAG.search(head):
         return tag[1] in (b"np", b"pd")
@@ -126,7 +126,7 @@ def _read_file(source: Source) -> Contents:
 
 
 def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
-    """Always safetensors, which PaddleNLP prefers and which runs no code when it is loaded."""
+    """Lay the model out as safetensors, which PaddleNLP prefers and which runs no code when it is loaded."""
     if checkpoint.kind is Kind.ADAPTER:
         raise WeightsmithError(
             f"{checkpoint.label} is a PaddleNLP adapter, which weightsmith does not write. "
@@ -139,7 +139,7 @@ def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
 
 
 def _state_dtype(checkpoint: Checkpoint) -> SideFiles:
-    """PaddleNLP takes a config that states no dtype to mean float32."""
+    """Put the weights' dtype in the config, since PaddleNLP takes one that states none to mean float32."""
     sizes: Counter[DType] = Counter()
     for tensor in checkpoint.tensors.values():
         sizes[tensor.dtype] += tensor.size

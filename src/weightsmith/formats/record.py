@@ -58,7 +58,7 @@ def describe(history: Step | Origin, evaluator: Evaluator = SERIAL) -> dict[str,
 
 
 def fingerprint(origin: Origin, evaluator: Evaluator) -> str:
-    """Tells inputs apart from their sizes and a few samples. It does not prove that two are equal."""
+    """Hash an input's sizes and a few samples, which tells inputs apart but does not prove two equal."""
     digest = xxhash.xxh3_128()
     for source in origin.weights or origin.side_files:
         digest.update(source.size.to_bytes(8, "little"))

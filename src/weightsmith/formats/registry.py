@@ -35,7 +35,7 @@ def open_stored(
     layout: str | None = None,
     stream: bool = False,
 ) -> Checkpoint:
-    """Names, dtypes and side files exactly as they are stored."""
+    """Open a checkpoint with its names, dtypes and side files exactly as they are stored."""
     folder, entry = locate(location, stream=stream)
     lent = None if config is None else open_side_files(config)
     request = Request(folder, entry, adapter, lent.files if lent else None, layout)
@@ -49,7 +49,7 @@ def open_stored(
 
 
 def open_side_files(location: Location) -> Checkpoint:
-    """A folder's config and tokenizer as a checkpoint with no tensors. Its weights are not fetched."""
+    """Open a folder's config and tokenizer as a checkpoint with no tensors. Its weights are not fetched."""
     folder, entry = locate(location)
     if entry not in (None, CONFIG, TOKENIZER_CONFIG, *VOCABULARY_FILES):
         raise WeightsmithError(f"{location} is one file. Give a folder whose files have their usual names.")
@@ -59,7 +59,7 @@ def open_side_files(location: Location) -> Checkpoint:
 
 
 def normalise_checkpoint(stored: Checkpoint) -> Checkpoint:
-    """The checkpoint as a loader sees it: unwrapped, dequantised, and with a shared head stored once."""
+    """Return the checkpoint as a loader sees it: unwrapped, dequantised, and with a shared head stored once."""
     if stored.kind is Kind.EXACT_DELTA:
         return stored
     checkpoint = without_wrappers(replace(stored, files=to_plain_utf8(stored.files)))

@@ -27,7 +27,7 @@ class WeightFiles:
 
 
 def find_entry(folder: Folder, usual_names: Sequence[str]) -> str:
-    """The index, the single file or the first shard that the weights start from."""
+    """Find the index, the single file or the first shard that the weights start from."""
     names = set(folder.names)
     unindexed = {m["stem"] + m["suffix"]: name for name in reversed(folder.names) if (m := SHARD.fullmatch(name))}
     for name in usual_names:

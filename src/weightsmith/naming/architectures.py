@@ -34,20 +34,20 @@ class Architecture:
         self.transposes_experts = any(entry.get("transposed_experts") for entry in entries)
 
     def ties(self, model_class: str | None) -> dict[str, str]:
-        """From each tied name in memory to its source."""
+        """Map each tied name in memory to its source."""
         bare = self.classes.get(BARE_MODEL)
         inner = {} if bare == model_class else load_table()["ties"].get(bare, {})
         prefixed = {f"{self.prefix}.{name}": f"{self.prefix}.{source}" for name, source in inner.items()}
         return {**prefixed, **load_table()["ties"].get(model_class, {})}
 
     def is_shared(self, name: str) -> bool:
-        """Whether the tensor lies in a module that a tied model stores once and runs in several places."""
+        """Tell whether the tensor lies in a module that a tied model stores once and runs in several places."""
         sources = (source for own in (self.classes.get(BARE_MODEL), self.model_class) for source in _sources(own))
         names = (name, name.removeprefix(f"{self.prefix}."))
         return any(re.match(source, one) for source in sources if not _ONE_TENSOR.fullmatch(source) for one in names)
 
     def rule_sets(self, task: str | None) -> list[tuple[str, str]]:
-        """The keys of the rules that transformers may apply on loading, in order, each after its scope."""
+        """List the keys of the rules that transformers may apply on loading, in order, each after its scope."""
         roots = [name for name in (self.classes.get(task or ""), self.model_class) if name]
         scoped = [
             *(("root", (name, self.model_type)) for name in roots or [self.model_type]),

@@ -26,7 +26,7 @@ class Fusion:
     setting: str
 
     def name_fused(self, name: str) -> str | None:
-        """The fused tensor that would hold this one."""
+        """Name the fused tensor that would hold this one."""
         part = next((part for part in self.parts if f".{part}." in name), None)
         return name.replace(f".{part}.", f".{self.whole}.") if part else None
 
@@ -34,7 +34,7 @@ class Fusion:
         return [name.replace(f".{self.whole}.", f".{part}.") for part in self.parts if f".{self.whole}." in name]
 
     def count_shares(self, model: Checkpoint) -> tuple[int, list[int]]:
-        """The number of groups, and the parts' relative widths."""
+        """Return the number of groups, and the parts' relative widths."""
         if self is not ATTENTION:
             return 1, [1] * len(self.parts)
         heads, groups = count_heads(model)
@@ -46,7 +46,7 @@ FUSIONS = (ATTENTION, Fusion("gate_up_fused_proj", ("gate_proj", "up_proj"), "fu
 
 
 def count_heads(model: Checkpoint) -> tuple[int, int]:
-    """How many query heads, and how many key-value heads."""
+    """Count the query heads and the key-value heads."""
     heads = model.files.setting("num_attention_heads")
     groups = model.files.setting("num_key_value_heads") or heads
     if type(heads) is not int or type(groups) is not int or not 0 < groups <= heads or heads % groups:
@@ -61,7 +61,7 @@ def select_fused(names: Iterable[str]) -> set[str]:
 
 
 def with_fused(model: Checkpoint, wanted: Collection[str]) -> Checkpoint:
-    """The model with exactly these tensors fused, as far as it has their parts, and all others apart."""
+    """Fuse exactly these tensors, as far as the model has their parts, and split all others."""
     tensors = dict(model.tensors)
     for fusion in FUSIONS:
         for name in [name for name in tensors if name not in wanted and fusion.name_parts(name)]:
@@ -75,7 +75,7 @@ def with_fused(model: Checkpoint, wanted: Collection[str]) -> Checkpoint:
 
 
 def fuse_like(model: Checkpoint, names: Collection[str]) -> Checkpoint:
-    """The model with each kind of layer fused or apart as it is in these names, or else as it was."""
+    """Fuse or split each kind of layer as it is in these names, and leave the kinds that they lack."""
     wanted: set[str] = set()
     for fusion in FUSIONS:
         own = {name for name in model.tensors if fusion.name_parts(name)}
@@ -120,7 +120,7 @@ def describe_fusions(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
 
 
 def is_tied(model: Checkpoint) -> bool | None:
-    """None for a type that may not obey the setting."""
+    """Tell whether PaddleNLP ties the head, or return None for a type that may not obey the setting."""
     default = TYING_TYPES.get(str(model.files.setting("model_type")))
     stated = model.files.setting(TIE_SETTING)
     return default if None in (default, stated) else stated is True

@@ -8,7 +8,7 @@ from weightsmith.naming.layers import split_indices
 
 
 def fold_names(names: Iterable[str], key: Callable[[str], Hashable] = lambda name: None) -> dict[str, list[str]]:
-    """Names that differ only in their indices and agree in `key`, under a pattern that stands for just them."""
+    """Group names that differ only in their indices and agree in `key`, under a pattern that matches just them."""
     families: dict[tuple[tuple[str, ...], Hashable], dict[tuple[int, ...], str]] = {}
     for name in sorted(names, key=split_indices):
         text, indices = split_indices(name)

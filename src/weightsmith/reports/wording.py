@@ -4,7 +4,7 @@ import json
 
 
 def percent(share: float | None, digits: int = 3) -> str:
-    """Never 0% or 100% unless it is exactly that."""
+    """Format a share, which never reads 0% or 100% unless it is exactly that."""
     if share is None:
         return "-"
     if 1 <= share < 1e4:
@@ -23,7 +23,7 @@ def cosine(value: float | None) -> str:
 
 
 def amount(count: int) -> str:
-    """As models are named: 135M, 1.24B."""
+    """Format a count as models are named: 135M, 1.24B."""
     for suffix, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
         if count >= 0.9995 * scale:
             return f"{count / scale:.3g}{suffix}"
@@ -31,6 +31,6 @@ def amount(count: int) -> str:
 
 
 def setting(value: object, most: int = 60) -> str:
-    """A value from a JSON file, cut to fit on a line."""
+    """Format a value from a JSON file, cut to fit on a line."""
     text = "(none)" if value is None else json.dumps(value, ensure_ascii=False)
     return text if len(text) <= most else f"{text[: most - 3]}..."

@@ -19,7 +19,7 @@ def select_template_files(files: SideFiles) -> SideFiles:
 
 
 def read_chat_template(files: SideFiles) -> str | None:
-    """The template's text. Where a model has several named ones, all of them, to search in."""
+    """Read the template's text. Where a model has several named ones, return all of them, to search in."""
     if TEMPLATE_FILE in files:
         return files[TEMPLATE_FILE].contents().decode(errors="replace")
     found = (files.json(name).get("chat_template") for name in (TOKENIZER_CONFIG, "chat_template.json"))
@@ -28,7 +28,7 @@ def read_chat_template(files: SideFiles) -> str | None:
 
 
 def read_stop_ids(files: SideFiles, vocabulary: Vocabulary | None) -> list[int]:
-    """Every id that ends generation according to any of the files, the tokenizer's own first."""
+    """List every id that ends generation according to any of the files, the tokenizer's own first."""
     own = vocabulary.ids.get(read_special_token(files, "eos_token") or "") if vocabulary else None
     stated: list[Any] = [own, files.json(GENERATION_CONFIG).get("eos_token_id"), files.setting("eos_token_id")]
     ids = (id for value in stated for id in (value if isinstance(value, list) else [value]))
@@ -36,7 +36,7 @@ def read_stop_ids(files: SideFiles, vocabulary: Vocabulary | None) -> list[int]:
 
 
 def list_chat_tokens(files: SideFiles, vocabulary: Vocabulary) -> list[str]:
-    """The tokens that a chat needs: the added ones in the template, and those that stop it."""
+    """List the tokens that a chat needs: the added ones in the template, and those that stop it."""
     template = read_chat_template(files) or ""
     by_role = (read_special_token(files, role) for role in _ROLES if role in template)
     stops = (vocabulary.tokens.get(id) for id in read_stop_ids(files, vocabulary))

@@ -75,7 +75,7 @@ def _rename_tokens(files: SideFiles, names: Mapping[str, str]) -> SideFiles:
 
 
 def read_special_token(files: SideFiles, role: str) -> str | None:
-    """The text of `eos_token`, `pad_token` and the like."""
+    """Read the text of `eos_token`, `pad_token` and the like."""
     token = files.json(TOKENIZER_CONFIG).get(role) or files.json(SPECIAL_TOKENS).get(role)
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None

@@ -53,7 +53,7 @@ class Vocabulary:
         return xxhash.xxh3_128_hexdigest(ascii(sorted(self.tokens.items())).encode())
 
     def find(self, id: int, other: "Vocabulary") -> int | None:
-        """This vocabulary's id for the other's token: by its text, or else as a reserved slot that was renamed."""
+        """Find this vocabulary's id for the other's token: by its text, or else as a reserved slot that was renamed."""
         text, own = other.tokens.get(id), self.tokens.get(id)
         if text is None or text == own:
             return None if text is None else id
@@ -67,7 +67,7 @@ class Vocabulary:
         return [self.tokens[id] for id in compress(count(), mask) if id in self.tokens]
 
     def overlap(self, other: "Vocabulary") -> float:
-        """The share of the smaller vocabulary's ordinary tokens that the other has too."""
+        """Measure the share of the smaller vocabulary's ordinary tokens that the other has too."""
         own, theirs = (side.ids.keys() - side.added.keys() for side in (self, other))
         smaller, larger = (own, other.ids) if len(own) <= len(theirs) else (theirs, self.ids)
         return sum(text in larger or is_reserved(text) for text in smaller) / len(smaller) if smaller else 1.0
@@ -90,7 +90,7 @@ _latest: deque[Vocabulary] = deque(maxlen=1)  # keeps one alive between the step
 
 
 def read_vocabulary(files: SideFiles) -> Vocabulary | None:
-    """None without a vocabulary file that we can read. Equal files give the same object, parsed once."""
+    """Read the vocabulary, if there is a file that we know. Equal files give the same object, parsed once."""
     name = next((name for name in VOCABULARY_FILES if name in files), None)
     if name is None:
         return None
@@ -135,7 +135,7 @@ def _parse(files: SideFiles, name: str, listed: Mapping[str, int], decoder: Mapp
 
 
 def check_ids_are_listed(files: SideFiles) -> None:
-    """transformers gives ids to some tokens only as it loads, and we would take their rows for padding."""
+    """Refuse tokens that get their ids only as transformers loads them, whose rows we would take for padding."""
     if not (vocabulary := read_vocabulary(files)):
         return
     settings = files.json(SPECIAL_TOKENS) | files.json(TOKENIZER_CONFIG)

@@ -81,7 +81,7 @@ def _describe_vocabulary(found: "Inspection") -> str:
 
 
 def _describe_history(step: Any, role: str, depth: int) -> Iterator[str]:
-    """The record came with the model, so it may have any shape."""
+    """List the steps of a record, which came with the model and so may have any shape."""
     if not isinstance(step, dict) or depth > DEEPEST_HISTORY:
         return
     indent = "  " * depth

@@ -62,7 +62,7 @@ def read(source: Source) -> Contents:
 
 
 def _find_array(entry: Any) -> Opaque | None:
-    """Beside values that are not tensors, Paddle saves each array as `tuple((internal name, array))`."""
+    """Return the array in an entry. Beside other values, Paddle wraps each as `tuple((internal name, array))`."""
     match entry:
         case Opaque(maker=Global("builtins.tuple"), arguments=[[str(), inner]]) | [str(), inner]:
             entry = inner
@@ -95,7 +95,7 @@ def _read_dtype(described: Opaque, source: Source) -> DType:
 
 
 def _locate_data(data: Any, size: int, source: Source) -> tuple[Source, int]:
-    """Where an array's bytes are. Protocol 2 has no bytes, so there they are text to be encoded as Latin-1."""
+    """Find where an array's bytes are. Protocol 2 has no bytes, so there they are text to be encoded as Latin-1."""
     match data:
         case Opaque(maker=Global("_codecs.encode"), arguments=[Blob(is_text=True) as text, "latin1"]):
             if size <= text.size <= 2 * size:
@@ -113,7 +113,7 @@ def _locate_data(data: Any, size: int, source: Source) -> tuple[Source, int]:
 
 @lru_cache(maxsize=1024)
 def _encode_latin1(text: str) -> bytes:
-    """Cached, since a pickle can refer to one string any number of times."""
+    """Encode a string once, since a pickle can refer to it any number of times."""
     return text.encode("latin-1")
 
 
@@ -141,7 +141,7 @@ class Latin1Text(Source):
         return starts
 
     def _read_chunk(self, index: int) -> bytes:
-        """The characters that start in one stretch of the file."""
+        """Decode the characters that start in one stretch of the file."""
         start = index * TEXT_CHUNK
         data = self.file.read(self.text.offset + start, min(TEXT_CHUNK + 1, self.text.size - start)).tobytes()
         first, last = (at + (b"\x80" <= data[at : at + 1] < b"\xc0") for at in (0, TEXT_CHUNK))

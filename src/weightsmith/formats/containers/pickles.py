@@ -69,7 +69,7 @@ def load(
     persistent: Callable[[Any], Any] | None = None,
     longest_inline: int = LONGEST_INLINE,
 ) -> Any:
-    """The pickle (protocols 2 to 5) at the file's position, which is left just past it."""
+    """Load the pickle (protocols 2 to 5) at the file's position, which is left just past it."""
     try:
         return _Machine(file, source, constructors or {}, persistent, longest_inline).run()
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
@@ -77,7 +77,7 @@ def load(
 
 
 def walk(value: Any, source: Source) -> Iterator[Any]:
-    """Each object inside an unpickled value, once."""
+    """Yield each object inside an unpickled value, once."""
     seen, pending = set(), [(value, 0)]
     while pending:
         value, depth = pending.pop()
@@ -231,7 +231,7 @@ class _Machine:
 
 
 def _build_ordered_dict(pairs: Any = ()) -> dict[Any, Any]:
-    """Python 2 passed the items as an argument. They are used up, so that repeating the call costs nothing."""
+    """Build a dict from Python 2's list of items, and empty the list so that repeating the call costs nothing."""
     items = {_check_key(key): value for key, value in pairs}
     if isinstance(pairs, list):
         pairs.clear()
@@ -241,6 +241,6 @@ def _build_ordered_dict(pairs: Any = ()) -> dict[Any, Any]:
 
 
 def _check_key(key: Any) -> Any:
-    """Hashing a deep tuple can overflow the C stack, and huge integers can be made to collide."""
+    """Make a key safe to hash: a deep tuple can overflow the C stack, and huge integers can be made to collide."""
     is_plain = isinstance(key, str | Opaque) or (isinstance(key, int) and abs(key) < 2**60)
     return key if is_plain else Opaque(None, key)

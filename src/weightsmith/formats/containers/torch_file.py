@@ -58,7 +58,7 @@ class _Storage:
 
 
 def read(source: Source) -> Contents:
-    """The state dict in the file, taken out of any wrapper."""
+    """Read the state dict in the file, taken out of any wrapper."""
     value, ignored = load(source), []
     for _ in range(limits.PICKLE_NESTING.most):
         wrapper = isinstance(value, dict) and next((k for k in _WRAPPERS if isinstance(value.get(k), dict)), None)
@@ -85,7 +85,7 @@ def _name_type(value: Any) -> str:
 
 
 def load(source: Source) -> Any:
-    """The saved object, with lazy tensors in it and inert placeholders for unknown classes."""
+    """Load the saved object, with lazy tensors in it and inert placeholders for unknown classes."""
     return _load_zip(source) if source.head(4) == ZIP_MAGIC else _load_legacy(source)
 
 
@@ -126,7 +126,7 @@ def _load_zip(source: Source) -> Any:
 
 
 def _load_legacy(source: Source) -> Any:
-    """The data follows the pickle that describes it, so the pickle is read once for sizes and again for real."""
+    """Read the pickle twice, first for sizes, since the data follows the pickle that describes it."""
     file = open_reader(source)
     *_, system = (pickles.load(file, source) for _ in range(3))
     if isinstance(system, dict) and system.get("little_endian") is False:

@@ -38,7 +38,7 @@ def name_rank_file(rank: int) -> str:
 
 
 def recognises(request: Request) -> bool:
-    """Trainers often put gathered weights beside a save, and those are what loaders take."""
+    """Recognise a save, unless gathered weights lie beside it, since those are what loaders take."""
     names = request.folder.names
     return not request.entry and any(map(_ANY.fullmatch, names)) and not any(map(_ORDINARY_WEIGHTS.fullmatch, names))
 
@@ -82,7 +82,7 @@ class Save:
         )
 
     def to_checkpoint(self, tensors: Mapping[str, Tensor]) -> Checkpoint:
-        """An ordinary checkpoint, with whatever config and tokenizer lie beside the tag."""
+        """Make an ordinary checkpoint, with whatever config and tokenizer lie beside the tag."""
         folder = self.request.folder
         if self.tag and LATEST in folder.names:
             self._used[LATEST] = folder.file(LATEST)
@@ -91,7 +91,7 @@ class Save:
 
 
 def _find_config_folder(folder: Folder) -> Folder:
-    """Where the config of a tag's own folder lies."""
+    """Find where the config of a tag's own folder lies."""
     if CONFIG not in folder.names and folder.path and (folder.path.parent / LATEST).is_file():
         return LocalFolder(folder.path.parent)
     return folder
@@ -125,7 +125,7 @@ def find_save(request: Request) -> Save:
 
 
 def with_rows_stated(model: Checkpoint, rows: int) -> Checkpoint:
-    """Training scripts often add tokens, and the config at hand is the one from before that."""
+    """Raise vocab_size to the saved rows, since the config is often from before training added tokens."""
     stated = model.files.setting("vocab_size")
     if not isinstance(stated, int) or stated >= rows:
         return model
@@ -134,7 +134,7 @@ def with_rows_stated(model: Checkpoint, rows: int) -> Checkpoint:
 
 
 def read_count(states: Mapping[Any, Any], key: str, label: str) -> int:
-    """A number of ranks that a file states, or 1."""
+    """Read a number of ranks that a file states, or 1."""
     count = states.get(key)
     count = count if isinstance(count, int) and count > 0 else 1
     RANKS.check(count, label)
@@ -142,6 +142,6 @@ def read_count(states: Mapping[Any, Any], key: str, label: str) -> int:
 
 
 def read_tp(states: Mapping[Any, Any], label: str) -> int:
-    """Only recent releases of DeepSpeed state it."""
+    """Read the tensor-parallel degree, which only recent releases of DeepSpeed state."""
     dimensions = states.get("checkpoint_parallel_dimensions")
     return read_count(dimensions, "tp_degree", label) if isinstance(dimensions, dict) else 1

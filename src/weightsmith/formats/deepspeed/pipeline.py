@@ -76,7 +76,7 @@ def _choose_layout(save: Save, model: Checkpoint, layers: Layers) -> Layout:
 
 
 def _count_blocks(layers: Layers, layout: Layout) -> int:
-    """How many layers have the keys of the layout's block."""
+    """Count how many layers have the keys of the layout's block."""
     needed = [
         (key, *entry.formerly)
         for layer in layout.layers
@@ -164,7 +164,7 @@ def _resolve_tie(save: Save, layers: Layers, model: Checkpoint, slot: PipelineEn
 
 
 def _without_padding(model: Checkpoint, slots: list[PipelineEntry], tp: int) -> Checkpoint:
-    """Only rows that the layout's padding explains are cut, and never one that has a token."""
+    """Cut the rows that the layout's padding explains, but never one that has a token."""
     axes = {slot.names[0]: slot.entry.split or 0 for slot in slots if slot.names[0] in model.tensors}
     lengths = {model.tensors[name].shape[axis] for name, axis in axes.items()}
     if len(lengths) > 1:

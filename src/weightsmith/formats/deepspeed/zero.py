@@ -89,7 +89,7 @@ def _to_checkpoint(save: Save, tensors: Mapping[str, Tensor], model: States, opt
 
 
 def _read_stage(model: States, optimizer: States) -> Any:
-    """The job's config may be stored as a mere path, and the optimizer's files may be gone."""
+    """Read the ZeRO stage from the job's config, which may be a mere path, or else from the optimizer's state."""
     config, stage = model.get("ds_config"), optimizer.get("zero_stage")
     if isinstance(config, dict) and isinstance(settings := config.get("zero_optimization"), dict):
         stage = settings.get("stage", stage)
@@ -134,7 +134,7 @@ def _load_optimizers(save: Save, model: States) -> list[States]:
 
 
 def _join_stage_2_masters(groups: list[States], optimizers: list[States]) -> Named:
-    """Stages 1 and 2 lay a group's tensors end to end, and give each rank a stretch of that."""
+    """Join the masters of stages 1 and 2, which lay a group's tensors end to end and give each rank a stretch."""
     partitions = zip(*(states["single_partition_of_fp32_groups"] for states in optimizers), strict=True)
     paddings = optimizers[0].get("param_alignment_paddings") or [[0] * len(shapes) for shapes in groups]
     for shapes, stretches, gaps in zip(groups, partitions, paddings, strict=True):
@@ -147,7 +147,7 @@ def _join_stage_2_masters(groups: list[States], optimizers: list[States]) -> Nam
 
 
 def _join_stage_3_masters(groups: list[States], optimizers: list[States]) -> Named:
-    """Stage 3 gives each rank an equal share of every tensor."""
+    """Join the masters of stage 3, which gives each rank an equal share of every tensor."""
     flats, offset = [_join_flat(states["fp32_flat_groups"]) for states in optimizers], 0
     for name, shape in (item for shapes in groups for item in shapes.items()):
         share = -(-math.prod(shape) // len(flats))
@@ -167,7 +167,7 @@ def _join_flat(parts: Any) -> Tensor:
 
 
 def _take_start(flat: Tensor, shape: Shape) -> Tensor:
-    """The start of `flat`."""
+    """Take a tensor of this shape from the start of `flat`."""
     if not are_counts(shape) or math.prod(shape) > flat.size:
         raise ValueError
     return reshape(narrow(flat, 0, 0, math.prod(shape)), shape)

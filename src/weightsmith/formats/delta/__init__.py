@@ -10,7 +10,7 @@ _MODEL_STEMS = ("model.", "model-", "pytorch_model")
 
 
 def recognises(request: Request) -> bool:
-    """A delta that was downloaded into its base's folder has to be named, and leaves the base a model."""
+    """Recognise a delta. One that lies in its base's folder has to be named, since the folder is still a model."""
     if request.entry:
         return request.entry.endswith(SUFFIX) or request.folder.file(request.entry).head(len(MAGIC)) == MAGIC
     top = [name for name in request.folder.names if "/" not in name and not name.startswith(".")]

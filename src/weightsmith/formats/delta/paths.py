@@ -16,7 +16,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pdparams", ".index
 
 
 def check_side_files(names: Collection[str], label: str) -> None:
-    """Each must stay inside the output on every system, and replace neither the weights nor another."""
+    """Refuse a name that could leave the output on some system, or replace the weights or another file."""
     folded = {name: unicodedata.normalize("NFC", name).casefold() for name in names}
     uses = Counter(folded[name] for name in names)
     uses.update({str(parent) for path in folded.values() for parent in PurePosixPath(path).parents})

@@ -128,7 +128,7 @@ class Part:
 
 
 def _read_ending(source: Source) -> tuple[bytes, schema.Index, int]:
-    """The table, the index, and where the payloads end."""
+    """Read the table, the index, and where the payloads end."""
     head, footer = source.head(256), source.size - schema.FOOTER.size
     if not head or not MAGIC.startswith(head[: len(MAGIC)]):
         if head[:1] in (b"", b"\0", b"v", b"<", b"{"):

@@ -18,7 +18,7 @@ LARGEST_CHUNK = 1 << 22  # elements
 
 
 def bound_payload(size: int) -> int:
-    """For a chunk of this many bytes. zstd stores what it cannot compress, with 3 bytes for each block."""
+    """Return the most that so many bytes compress to. zstd stores what it cannot compress, at 3 bytes a block."""
     return size + size // 128 + 128
 
 

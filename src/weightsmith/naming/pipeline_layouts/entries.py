@@ -56,7 +56,7 @@ class PipelineEntry:
         return [f"{unit} ({count})" for unit, count in counts.items() if count % tp]
 
     def cut(self, tensors: Sequence[Tensor], tp: int) -> list[Tensor]:
-        """Each rank's shard: its run of every section."""
+        """Cut the tensors into one shard for each rank, which holds its run of every section."""
         if (axis := self.entry.split) is None:
             return split_into_shares(tensors[0], tp) if self.is_summed else [tensors[0]] * tp
         whole = concatenate(tensors, axis)
@@ -68,7 +68,7 @@ class PipelineEntry:
         return [concatenate(pieces, axis) for pieces in zip(*runs, strict=True)]
 
     def join(self, shards: Sequence[Tensor]) -> list[Tensor]:
-        """The reverse of `cut`, but for the padding. Of replicas it takes the first."""
+        """Undo `cut`, but for the padding. Of replicas, take the first."""
         if len(shards) == len(self.names) == 1:
             return [shards[0]]
         if (axis := self.entry.split) is None:
@@ -114,7 +114,7 @@ def list_entries(layout: Layout, sizes: Sizes, blocks: int) -> list[PipelineEntr
 
 
 def find_missing(slots: Sequence[PipelineEntry], filled: Collection[PipelineEntry]) -> list[PipelineEntry]:
-    """The empty slots that should not be: an optional tensor is in every block or in none."""
+    """Find the empty entries that should not be empty: an optional tensor is in every block or in none."""
     in_use = {id(slot.entry) for slot in filled}
     return [slot for slot in slots if slot not in filled and (not slot.entry.optional or id(slot.entry) in in_use)]
 
@@ -133,7 +133,7 @@ def _find_misshapen(slot: PipelineEntry, tensors: Sequence[Tensor]) -> Iterator[
 
 
 def place_tensors(model: Checkpoint, layout: Layout, tp: int) -> dict[tuple[int, int], dict[str, Tensor]]:
-    """The contents of each layer's file on each rank. Every tensor must have a slot, and fit it."""
+    """Return the contents of each layer's file on each rank. Every tensor must have an entry, and fit it."""
     sizes = Sizes(layout.sizes, model.files, model.label)
     blocks = sizes(layout.blocks)
     slots = list_entries(layout, sizes, blocks)

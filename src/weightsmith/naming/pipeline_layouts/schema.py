@@ -131,7 +131,7 @@ def read_built_in_layouts() -> Iterator[Layout]:
 
 
 def choose_layout(model: Checkpoint) -> Layout:
-    """The one that the model was last stored in, or else the built-in one for its type."""
+    """Choose the layout that the model was last stored in, or else the built-in one for its type."""
     if layout := _recall_layout(model):
         return layout
     model_type = model.files.config.get("model_type")

@@ -20,7 +20,7 @@ def split_terms(formula: str) -> list[str]:
 
 
 def find_unit(section: str) -> str:
-    """The first factor counts the things, such as heads, that a split must leave whole."""
+    """Return the first factor, which counts the things, such as heads, that a split must leave whole."""
     return re.split("[*/]", section)[0].strip()
 
 

@@ -32,11 +32,11 @@ class Edit:
         return Edit(self.start, (*self.changes, Change(scale, update)))
 
     def scale(self, factors: Tensor) -> "Edit":
-        """Multiplied elementwise. `factors` has length one on the axes that it is constant along."""
+        """Multiply elementwise. `factors` has length one on the axes that it is constant along."""
         return Edit(self.start, (Change(1.0, multiply_elements(self.result, factors), self.start),))
 
     def with_norms(self, norms: Tensor) -> "Edit":
-        """Scaled to these norms, which are taken over the axes where `norms` has length one."""
+        """Scale to these norms, which are taken over the axes where `norms` has length one."""
         dtype = choose_working_dtype(self.start.precision)
         return self.scale(Broadcast(dtype, norms.shape, NormRatios(self.result, norms)))
 
@@ -46,12 +46,12 @@ class Edit:
         return Edit(assemble_rows([RowMap(sources).pick(rows, 0)], 0, self.result))
 
     def without_top(self, rank: int) -> "Edit":
-        """Minus the matrix's best approximation of that rank: what PiSSA leaves in the base."""
+        """Subtract the matrix's best approximation of that rank, which leaves what PiSSA keeps in the base."""
         left, values, right = compute_top_singular(self.result, rank)
         return self.add(-1.0, multiply_factors(multiply_elements(left, reshape(values, (1, values.size))), right))
 
     def view(self, view: Callable[[Tensor], Tensor]) -> "Edit":
-        """The same edit of a slice, a transpose or another linear view of the tensor."""
+        """Return the same edit of a slice, a transpose or another linear view of the tensor."""
         changes = (Change(weight, view(plus), minus and view(minus)) for weight, plus, minus in self.changes)
         return Edit(view(self.start), tuple(changes))
 

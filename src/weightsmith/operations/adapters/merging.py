@@ -90,7 +90,7 @@ def _apply_patches(base: Checkpoint, lowered: Sequence[Lowered]) -> Checkpoint:
 
 
 def _without_copies(model: Checkpoint, ties: Mapping[str, str]) -> Checkpoint:
-    """What the base left to a tie is left to it again, if it still can be."""
+    """Drop the tied tensors that the base did not store, where they still equal their sources."""
     tensors = model.tensors
     copies = {n for n in ties.keys() & tensors.keys() if may_tie(model) and are_equal(tensors[n], tensors[ties[n]])}
     return replace(model, tensors={name: tensor for name, tensor in tensors.items() if name not in copies})
@@ -107,7 +107,7 @@ def _sum_edits(name: str, own: Tensor, terms: Sequence[tuple[Lowered, Edit]]) ->
 
 
 def _require_agreement(name: str, terms: Sequence[tuple[Lowered, Edit]]) -> Tensor:
-    """With no base value to weigh against, the adapters that have the tensor must have the same."""
+    """Return a tensor that has no base value to weigh against, and so must be the same in all adapters."""
     (first, edit), *others = terms
     for other, theirs in others:
         if not are_equal(edit.result, theirs.result):
@@ -131,7 +131,7 @@ def _merge_settings(lowered: Sequence[Lowered]) -> dict[str, Any]:
 
 
 def _check_each_does_something(base: Checkpoint, lowered: Sequence[Lowered]) -> None:
-    """Usually settled by the first tile of the smallest tensor."""
+    """Refuse an adapter that changes nothing, which the first tile of its smallest tensor usually disproves."""
 
     def is_idle(name: str, edit: Edit, patch: Patch) -> bool:
         own = base.tensors.get(patch.ties.get(name, name))

@@ -24,7 +24,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 
 
 def with_tokenizer_of(merged: Checkpoint, base: Checkpoint, adapters: Sequence[tuple[Checkpoint, float]]) -> Checkpoint:
-    """The largest vocabulary wins. The first adapter that is added and has a template gives the template."""
+    """Take the adapters' largest vocabulary, and the template of the first added adapter that has one."""
     offers = {adapter: own for adapter, _ in adapters if (own := read_vocabulary(adapter.files))}
     added = [adapter for adapter, weight in adapters if weight > 0]
     speakers = [a for a in added if read_chat_template(a.files)] or [
@@ -79,7 +79,7 @@ def _with_chat(merged: Checkpoint, speaker: Checkpoint, others: Sequence[Checkpo
 
 
 def _list_displaced(old: Vocabulary, new: Vocabulary) -> list[str]:
-    """The old tokens whose ids now mean something else. A reserved slot may get a name."""
+    """List the old tokens whose ids now mean something else. A reserved slot may get a name."""
     return [text for id, text in old.tokens.items() if new.tokens.get(id, text) != text and not is_reserved(text)]
 
 
@@ -93,7 +93,7 @@ def _check_related(merged: Checkpoint, base: Checkpoint, adapter: Checkpoint, ov
 
 
 def _with_tokenizer(files: SideFiles, donor: SideFiles, agrees: bool) -> SideFiles:
-    """Where the vocabularies agree, the base's files fill the gaps, but for those that would overrule the donor's."""
+    """Take the source's tokenizer. Where the vocabularies agree, keep the base's files that do not overrule it."""
     stale = (
         [TOKENIZER, *([SPECIAL_TOKENS] if TOKENIZER_CONFIG in donor else [])]
         if agrees

@@ -17,7 +17,7 @@ Value = Fraction | dict[str, Fraction]  # a number, or a combination of models
 
 
 def parse_expression(text: str) -> dict[str, Fraction]:
-    """The coefficients, in the order in which the names first appear."""
+    """Return the coefficients, in the order in which the names first appear."""
     parser = _ExpressionParser(text)
     value = parser.parse_sum(0)
     if parser.next:

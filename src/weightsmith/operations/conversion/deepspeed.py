@@ -19,7 +19,7 @@ MOST_PP = 1000
 
 
 def to_deepspeed(model: Checkpoint, pp: int, tp: int, chosen: str | os.PathLike[str] | None) -> Checkpoint:
-    """The tensors keep their names and stay whole; the format cuts them as it lays the files out."""
+    """Check the model against its layout. The tensors stay whole until the format lays the files out."""
     for flag, degree, most in (("pp", pp, MOST_PP), ("tp", tp, MOST_TP)):
         if not isinstance(degree, int) or not 1 <= degree <= most:
             raise WeightsmithError(f"`{flag}` must be a whole number from 1 to {most}, not {degree}.")
@@ -38,7 +38,7 @@ def _with_every_token(model: Checkpoint) -> Checkpoint:
 
 
 def _with_pad_token(model: Checkpoint) -> Checkpoint:
-    """Only the tokenizer is told: with a pad_token_id in the config, the token's embedding would not be trained."""
+    """Pad with EOS in the tokenizer only: with a pad_token_id in the config, its embedding would not be trained."""
     if read_special_token(model.files, "pad_token") or not (eos := read_special_token(model.files, "eos_token")):
         return model
     model = replace(model, files=with_special_token(model.files, "pad_token", eos))

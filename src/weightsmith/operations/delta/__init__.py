@@ -5,7 +5,7 @@ from weightsmith.history import Origin
 
 
 def name_base(base: Checkpoint) -> str:
-    """What a delta calls its base, so that others can find it."""
+    """Name a delta's base so that others can find it."""
     if not isinstance(base.history, Origin):
         return f"a model computed from {base.name}"
     return f"{base.name}@{base.history.commit}" if base.history.commit else base.name

@@ -26,7 +26,7 @@ class Likeness(NamedTuple):
 
 
 def check_plausible(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
-    """Refuses what cannot be a base and its delta, and adds a warning to the delta for what is unlikely."""
+    """Refuse what cannot be a base and its delta, and add a warning to the delta for what is unlikely."""
     layers = base.files.setting("num_hidden_layers"), delta.files.setting("num_hidden_layers")
     if all(layers) and layers[0] != layers[1]:
         raise WeightsmithError(
@@ -58,7 +58,7 @@ def check_plausible(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
 
 
 def cancels(change: Tensor, original: Tensor) -> bool:
-    """Whether adding the change takes most of the original away, which tuning does not do."""
+    """Tell whether adding the change takes most of the original away, which tuning does not do."""
     rows = original.shape[0]  # from all over: the first are special tokens, which move most
     sampled = range(0, rows, 1 + rows // SAMPLES)
     size, cosine = _measure_medians(
@@ -68,7 +68,7 @@ def cancels(change: Tensor, original: Tensor) -> bool:
 
 
 def _measure_medians(pairs: Iterable[tuple[Tensor, Tensor]]) -> Likeness:
-    """The medians, over the tensors that are not zero in both."""
+    """Measure the medians, over the tensors that are not zero in both."""
     found = []
     for tensor, original in pairs:
         own, theirs = _sample(tensor, original)

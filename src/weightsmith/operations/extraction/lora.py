@@ -144,7 +144,7 @@ class _Lora:
         self.targets.append(module)
 
     def _add_experts(self, module: str, changed: Mapping[str, Pair]) -> None:
-        """A is [experts * rank, inputs] and B is [outputs, rank * experts]. Each parameter adds a wrapper."""
+        """Add A as [experts * rank, inputs] and B as [outputs, rank * experts]. Each parameter adds a wrapper."""
         for depth, leaf in enumerate(leaf for leaf in reversed(_EXPERTS) if leaf in changed):
             change = subtract(changed[leaf].tuned, changed[leaf].base)
             count, outputs, inputs = change.shape

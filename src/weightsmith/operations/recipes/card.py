@@ -18,7 +18,7 @@ Naming = Callable[[ModelReference], str]
 
 
 def as_data(value: Any, name: Naming) -> Any:
-    """A recipe as YAML would hold it, in its shortest form."""
+    """Return a recipe as YAML would hold it, in its shortest form."""
     if isinstance(value, ModelReference):
         return name(value)
     if isinstance(value, TokenSource) and value.model and value.token is None and value.token_id is None:

@@ -26,10 +26,10 @@ class Inputs(Protocol):
     def adapter(self, location: str) -> Checkpoint: ...
 
     def side_files(self, location: str) -> Checkpoint:
-        """For a model whose weights may not be needed."""
+        """Open a model whose weights may not be needed."""
 
     def public_name(self, location: str) -> str:
-        """Of something opened, with no local path in it."""
+        """Name something that was opened, without any local path."""
 
 
 class Chain:
@@ -44,7 +44,7 @@ class Chain:
         self._adapted: dict[tuple[Checkpoint, Checkpoint], Checkpoint] = {}
 
     def result(self) -> Checkpoint:
-        """Of the document without a name, or else of the one that feeds no other."""
+        """Run the document without a name, or else the one that feeds no other."""
         used = {reference.location for reference in find_all(ModelReference, tuple(self.recipes))} & self.named.keys()
         finals = [r for r in self.recipes if not r.name] or [r for r in self.recipes if r.name not in used]
         if len(finals) != 1:

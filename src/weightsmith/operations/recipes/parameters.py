@@ -16,7 +16,7 @@ from weightsmith.operations.recipes.schema import (
 
 
 def resolve_parameters(defaults: Defaults, levels: Sequence[Parameters], tensor: str, depth: float) -> dict[str, float]:
-    """`levels` run from the innermost outwards. `depth` is 0 at the first layer and 1 at the last."""
+    """Find each value in the innermost level that gives one. `depth` is 0 at the first layer and 1 at the last."""
     values, names = {}, _list_aliases(tensor)
     for name, default in defaults.items():
         rules = (rule for level in levels for rule in level.get(name, ()) if _matches(rule, names))

@@ -54,7 +54,7 @@ class _RecipeParser:
         self.warnings = warnings
 
     def drop_misplaced(self, entry: YamlValue, known: Collection[str]) -> YamlValue:
-        """Without the keys that belong elsewhere, so that the result is the model that mergekit made."""
+        """Drop the keys that belong elsewhere, so that the result is the model that mergekit made."""
         if not entry.is_mapping:
             return entry
         strays = [key for key in entry.value if key in _HOMES and key not in known]

@@ -117,7 +117,7 @@ class YamlValue:
         return {str(key): self._child(value, f".{key}") for key, value in (self.value or {}).items()}
 
     def fields(self, *known: str) -> dict[str, "YamlValue"]:
-        """An entry for every known key, empty where the key is absent."""
+        """Return an entry for every known key, empty where the key is absent."""
         given = self.mapping()
         if strays := [key for key in given if key not in known]:
             raise self.error(describe_unknown(strays[0], "key", known))
@@ -149,7 +149,7 @@ class YamlValue:
         return int(number)
 
     def switch(self) -> bool:
-        """mergekit saves true as 1.0 in the recipes that it publishes."""
+        """Read true or false, also from a number, since mergekit saves true as 1.0."""
         if (word := str(self.value).strip().lower()) in _SWITCHES:
             return _SWITCHES[word]
         if not _NUMBER.fullmatch(word):

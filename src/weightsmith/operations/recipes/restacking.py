@@ -63,7 +63,7 @@ def update_layer_settings(result: Checkpoint, primary: Structure, module: str, s
 
 
 def _check_numbers_can_change(settings: Mapping[str, Any], sources: LayerSources, label: str) -> None:
-    """`layer_types` and its like take the place of a period, but a period alone ties a layer's kind to its number."""
+    """Refuse to move layers whose kind the config ties to their number, as a period without `layer_types` does."""
     shifts = {new - old for new, (_, old) in enumerate(sources)} - {0}
     for key, value in settings.items() if shifts else ():
         if key in _TIED_TO_NUMBERS and value:
@@ -85,7 +85,7 @@ def _find_section(config: dict[str, Any], module: str) -> dict[str, Any]:
 
 
 def _read_settings(files: SideFiles, module: str, count: int) -> Mapping[str, Any]:
-    """With `layer_types` spelt out where an older config leaves it to a rule."""
+    """Read a module's settings, with `layer_types` spelt out where an older config leaves it to a rule."""
     section = _find_section(files.json(CONFIG), module)
     period = section.get("sliding_window_pattern") or _USUAL_PERIODS.get(section.get("model_type", ""))
     other = "sliding_attention"
@@ -101,7 +101,7 @@ def _read_settings(files: SideFiles, module: str, count: int) -> Mapping[str, An
 
 
 def _move_setting(key: str, old: Any, count: int, sources: Sequence[tuple[Any, int]]) -> Any:
-    """A setting's new value from each new layer's old setting and number, or None if it is not about layers."""
+    """Compute a setting from each new layer's old value and number, or return None if it is not about layers."""
     if isinstance(old, list) and _NUMBER_LISTS.fullmatch(key):
         return [new for new, (listed, number) in enumerate(sources) if number in (listed or ())]
     if key == "moe_layer_end_index" and old == count - 1:
@@ -121,7 +121,7 @@ def _move_setting(key: str, old: Any, count: int, sources: Sequence[tuple[Any, i
 
 
 def _find_rearranged(result: Structure, primary: Structure, stack: str, count: int) -> list[int]:
-    """The layers with other tensors than the primary model has at their number. Each must be like some layer of it."""
+    """Find the layers that are unlike the primary model's of the same number. Each must be like some layer of it."""
 
     def shapes(model: Structure, number: int) -> frozenset[tuple[str, tuple[int, ...]]]:
         names = {rest: str(Position(stack, number, rest)) for rest in model.stacks.get(stack, {}).get(number, ())}

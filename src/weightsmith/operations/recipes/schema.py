@@ -88,7 +88,7 @@ class Recipe:
 
 
 def find_all(kind: type[Part], value: object) -> Iterator[Part]:
-    """All the parts of one kind in a recipe, in the order of the fields."""
+    """Yield all the parts of one kind in a recipe, in the order of the fields."""
     if isinstance(value, kind):
         yield value
     elif is_dataclass(value):

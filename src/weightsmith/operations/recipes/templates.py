@@ -26,7 +26,7 @@ class Template(NamedTuple):
 
 
 def _build_template(start: str, turn: str, prompt: str) -> str:
-    """Each part is a Jinja expression; `turn` sees the message as `m`."""
+    """Join three Jinja expressions into a template. `turn` sees the message as `m`."""
     loop = f"{{% for m in messages %}}{{{{ {turn} }}}}{{% endfor %}}"
     return f"{{{{ {start} }}}}{loop}{{% if add_generation_prompt %}}{{{{ {prompt} }}}}{{% endif %}}"
 
@@ -76,14 +76,14 @@ NAMED_TEMPLATES = {
 
 
 def find_commonest_template(models: Sequence[Checkpoint]) -> Checkpoint | None:
-    """The first model that has the template which most have."""
+    """Find the first model that has the template which most have."""
     templates = {model: text for model in models if (text := read_chat_template(model.files))}
     counts = Counter(templates.values())
     return max(templates, key=lambda model: counts[templates[model]], default=None)
 
 
 def with_template(result: Checkpoint, wanted: str | None, models: Sequence[Checkpoint]) -> Checkpoint:
-    """With no wish, the tokenizer keeps its template, and one without takes the commonest."""
+    """Set the template that the recipe asks for. By default a tokenizer keeps its own, or takes the commonest."""
     vocabulary = read_vocabulary(result.files)
     ids, stops = vocabulary.ids if vocabulary else {}, []
     if wanted not in (None, "auto"):

@@ -14,7 +14,7 @@ class Stack(NamedTuple):
 
 
 def group_by_stack(distances: Mapping[str, Distance]) -> tuple[list[Stack], dict[str, Distance]]:
-    """The stacks, and the tensors that are in none."""
+    """Return the stacks, and the tensors that are in none."""
     cells: dict[str, dict[str, dict[int, list[Distance]]]] = {}
     outside = {}
     for name, distance in distances.items():
@@ -34,11 +34,11 @@ def _build_stack(name: str, modules: Mapping[str, Mapping[int, list[Distance]]])
 
 
 def find_top_of_scale(distances: Iterable[Distance]) -> float:
-    """Where the colours end: near the largest relative norm, so that a few outliers cannot wash out the rest."""
+    """End the colours near the largest relative norm, so that a few outliers cannot wash out the rest."""
     norms = sorted(norm for distance in distances if (norm := distance.relative_norm))
     return norms[-1 - len(norms) // 50] if norms else 1.0
 
 
 def heat(distance: Distance, top: float) -> float:
-    """From 0 to 1. A move away from all zeros has no relative size, and counts as the largest."""
+    """Rate a distance from 0 to 1. A move away from all zeros has no relative size, and counts as the largest."""
     return 1 if distance.relative_norm is None else round(min(distance.relative_norm / top, 1), 3)

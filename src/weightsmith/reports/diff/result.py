@@ -123,7 +123,7 @@ class Diff:
         }
 
     def to_html(self) -> str:
-        """One page that needs no other file and no network."""
+        """Render one page that needs no other file and no network."""
         from weightsmith.reports.diff.page import render_page  # spares other uses the import of Jinja
 
         return render_page(self)

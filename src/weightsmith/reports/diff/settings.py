@@ -33,7 +33,7 @@ class Setting(NamedTuple):
 
 
 def compare_settings(a: SideFiles, b: SideFiles) -> list[Setting]:
-    """A file that one side lacks says nothing: many formats store no config and no tokenizer."""
+    """Compare the files that both sides have, since many formats store no config and no tokenizer."""
     own, theirs = _read_settings(a, b), _read_settings(b, a)
     pairs = (Setting(key, own.get(key), theirs.get(key)) for key in sorted(own.keys() | theirs.keys()))
     return [pair for pair in pairs if pair.a != pair.b]

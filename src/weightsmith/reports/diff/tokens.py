@@ -43,7 +43,7 @@ def match_rows(a: Vocabulary | None, b: Vocabulary | None, rows_a: int, rows_b: 
 
 
 def find_most_moved(tensor: str, figures: Array, ids: Array, vocabulary: Vocabulary | None) -> list[MovedToken]:
-    """By absolute distance: an untrained row is near zero, so any nudge to it is large in relative terms."""
+    """Rank rows by absolute distance, since any nudge to an untrained row is large in relative terms."""
 
     def moved(id: int, row: Distance) -> MovedToken:
         text = vocabulary.tokens.get(id) if vocabulary else None

@@ -34,7 +34,7 @@ def find_problems(stored: Checkpoint, model: Structure, vocabulary: Vocabulary |
 
 
 def implies_head(model: Structure) -> bool:
-    """Whether a loader will make a head out of the embedding."""
+    """Tell whether a loader will make a head out of the embedding."""
     return model.checkpoint.kind is not Kind.ADAPTER and _needs_head(model) and model.ties.implied_head is not None
 
 
@@ -71,7 +71,7 @@ def _check_head(model: Structure) -> Iterator[str]:
 
 
 def _check_layers(model: Structure) -> Iterator[str]:
-    """Only too few are a fault: some models store an extra layer, for predicting several tokens."""
+    """Report too few layers. Some models store an extra one, for predicting several tokens."""
     wanted = model.files.setting("num_hidden_layers") or model.files.setting("n_layer")
     if type(wanted) is int and model.stacks and (found := max(map(len, model.stacks.values()))) < wanted:
         yield f"{CONFIG} gives {pluralise(wanted, 'layer')}, and the weights hold {found}."

@@ -43,7 +43,7 @@ def _count_rows(model: Checkpoint) -> int:
 
 
 def count_adapter_rows(adapter: Checkpoint) -> int:
-    """Of the embedding or head that the adapter holds whole, or 0."""
+    """Count the rows of the embedding or head that the adapter holds whole, if it holds one."""
     return find_roles({name.replace(".base_layer.", "."): tensor for name, tensor in adapter.tensors.items()}).rows
 
 

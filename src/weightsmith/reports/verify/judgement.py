@@ -38,7 +38,7 @@ def judge(found: Verification) -> Verification:
 
 
 def find_lost_tokens(inputs: Inputs) -> Iterator[str]:
-    """Both sides are given the same ids, so their logits cannot show that the ids mean other tokens."""
+    """Compare the tokenizers, since logits for the same ids cannot show that the ids mean other tokens."""
     reference = inputs.adapter or inputs.against
     own, wanted = read_vocabulary(inputs.model.files), read_vocabulary(reference.files) if reference else None
     if own and wanted and reference:
@@ -88,5 +88,5 @@ def _list_doubts(found: Comparison) -> Iterator[str]:
 
 
 def _measure_effect(found: Comparison) -> float | None:
-    """The base's median KL, unless there is no base or most positions are unaffected."""
+    """Return the base's median KL, unless there is no base or most positions are unaffected."""
     return found.base.median_kl if found.base and found.base.median_kl > ARITHMETIC_NOISE else None

@@ -19,7 +19,7 @@ NO_CODE = {"trust_remote_code": False, "local_files_only": True}
 
 @contextmanager
 def run_quietly() -> Iterator[None]:
-    """Quiet and repeatable, with the caller's settings and random state put back afterwards."""
+    """Run quietly and repeatably, and put the caller's settings and random state back afterwards."""
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity(logging.CRITICAL)
@@ -37,7 +37,7 @@ def run_quietly() -> Iterator[None]:
 
 @contextmanager
 def explain_errors(action: str) -> Iterator[None]:
-    """These libraries raise errors of any type, and the cause is in the model more often than in them."""
+    """Turn any error of these libraries into a message, since the cause is usually in the model."""
     try:
         yield
     except (WeightsmithError, MemoryError):
@@ -61,7 +61,7 @@ def load_config(checkpoint: Checkpoint) -> Any:
 
 
 def load_model(checkpoint: Checkpoint, dtype: str, like: Any) -> tuple[Any, dict[str, Any]]:
-    """The model and transformers' account of its keys. `like` is the config whose class and labels it gets."""
+    """Load a model, with transformers' account of its keys. `like` is the config whose class and labels it gets."""
     config = load_config(checkpoint)
     with explain_errors(f"transformers cannot load {checkpoint.label}"):
         config.id2label, config.label2id = like.id2label, like.label2id
@@ -97,7 +97,7 @@ def fit_rows(base: Any, adapter: Checkpoint) -> None:
 
 
 def with_adapter(base: Any, adapter: Checkpoint) -> Any:
-    """PEFT's unmerged model, whose forward pass is what training saw."""
+    """Load PEFT's unmerged model, whose forward pass is what training saw."""
     import peft
 
     with explain_errors(f"PEFT cannot load {adapter.label}"), warnings.catch_warnings():

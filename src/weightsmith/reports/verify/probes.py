@@ -18,7 +18,7 @@ LONGEST_PROBE, LONGEST_REPLY = 48, 256  # tokens
 
 
 def build_probes(tokenizer: Any, rows: int, positions: int | None = None) -> list[list[int]]:
-    """Text, a chat, the newest added tokens (which an adapter may have trained alone), and ids at random."""
+    """Encode text, a chat, the newest added tokens (which an adapter may have trained alone), and ids at random."""
     sequences = [torch.randint(rows, (LONGEST_PROBE,), generator=torch.Generator().manual_seed(0)).tolist()]
     if tokenizer is not None:
         sequences += [tokenizer.encode(text) for text in TEXTS]
@@ -31,7 +31,7 @@ def build_probes(tokenizer: Any, rows: int, positions: int | None = None) -> lis
 
 
 def predict(model: Any, sequences: list[list[int]]) -> Any:
-    """The logits at every position, as rows. A model with no head gives its last hidden state instead."""
+    """Return the logits at every position, as rows. A model with no head gives its last hidden state instead."""
     rows = []
     for sequence in sequences:
         ids = torch.tensor([sequence])
@@ -41,7 +41,7 @@ def predict(model: Any, sequences: list[list[int]]) -> Any:
 
 
 def run_chat_turn(model: Any, tokenizer: Any) -> ChatTurn:
-    """Greedy, and stopping as the model's own generation config says."""
+    """Generate an answer greedily, stopping as the model's own generation config says."""
     prompt = torch.tensor([tokenizer.encode(_chat(tokenizer, QUESTION), add_special_tokens=False)])
     stated = model.generation_config.eos_token_id
     stops = [id for id in (stated if isinstance(stated, list) else [stated]) if id is not None]
@@ -63,7 +63,7 @@ def _chat(tokenizer: Any, *turns: str) -> str:
 
 
 def _find_end_of_turn(tokenizer: Any) -> int | None:
-    """The first special token that the template puts after an answer."""
+    """Find the first special token that the template puts after an answer."""
     _, found, after = _chat(tokenizer, QUESTION, ANSWER).rpartition(ANSWER)
     special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
     return next((id for id in tokenizer.encode(after, add_special_tokens=False) if found and id in special), None)

@@ -26,7 +26,7 @@ def score(reference: Any, other: Any) -> Score:
 
 
 def measure_effect(reference: Any, base: Any, model: Any) -> float | None:
-    """The slope of the model's move from the base on the reference's, with each token weighted by its probability."""
+    """Regress the model's move from the base on the reference's, with each token weighted by its probability."""
     along = full = 0.0
     for wanted, start, got in _iterate_rows(reference, base, model):
         weights, effect = wanted.softmax(0), wanted - start
@@ -37,7 +37,7 @@ def measure_effect(reference: Any, base: Any, model: Any) -> float | None:
 
 
 def _iterate_rows(*sides: Any) -> Iterator[list[Any]]:
-    """Position by position, in float64, over the tokens that every side has."""
+    """Yield each position's logits in float64, over the tokens that every side has."""
     width = min(side.shape[1] for side in sides)
     for rows in zip(*sides, strict=True):
         yield [row[:width].double() for row in rows]
@@ -69,7 +69,7 @@ def measure_rounding_noise(
 
 
 def _find_spacing(weight: Any, dtypes: Collection[str]) -> float:
-    """Of the coarsest stored dtype that holds these values. Names would not do: transformers changes them."""
+    """Find the epsilon of the coarsest stored dtype that holds these values, since transformers changes names."""
     sample = weight.reshape(-1)[:CHUNK]
     exact = [getattr(torch, name) for name in dtypes if torch.equal(sample.to(getattr(torch, name)).to(sample), sample)]
     return float(max(torch.finfo(dtype).eps for dtype in (weight.dtype, *exact)))

@@ -24,7 +24,7 @@ _BLOCK_SIZES = {"weight_blocksize": 64, "weight_double_quant_block_size": 256}
 
 
 def find_base_name(adapter: Checkpoint) -> str | None:
-    """Always a local path: the name is one of PaddleNLP's, and a Hub repository of that name is another model."""
+    """Find the base as a local path. The name is PaddleNLP's, and a Hub repository of that name is another model."""
     name = adapter.files.json(find_config_name(adapter)).get("base_model_name_or_path")
     if not name or not isinstance(name, str):
         return None
@@ -72,7 +72,7 @@ def as_trained(base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Chec
 
 
 def _with_config_of(adapter: Checkpoint, base: Checkpoint) -> Checkpoint:
-    """Training may have changed settings, such as the RoPE scaling."""
+    """Take the adapter's config, since training may have changed settings such as the RoPE scaling."""
     if CONFIG not in adapter.files:
         return base
     own = base.files.config or adapter.files.config
@@ -83,7 +83,7 @@ def _with_config_of(adapter: Checkpoint, base: Checkpoint) -> Checkpoint:
 
 
 def read_four_bit_type(model: Checkpoint) -> str | None:
-    """What PaddleNLP would quantise the model's linear layers to as it loads them."""
+    """Read what PaddleNLP would quantise the model's linear layers to as it loads them."""
     settings = model.files.config.get(QUANTISATION)
     if not isinstance(settings, dict) or not (algorithm := settings.get("weight_quantize_algo")):
         return None

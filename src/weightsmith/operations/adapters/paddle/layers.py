@@ -93,7 +93,7 @@ def merge_layer(layer: PaddleLayer) -> Edit:
 
 
 def _fold_factors(factors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """A, and all that follows it folded into one matrix."""
+    """Return A, and all that follows it folded into one matrix."""
     right = factors["B"]
     if "AB" in factors:
         right = multiply_factors(factors["AB"], right)

@@ -90,7 +90,7 @@ def _check_layers(adapter: Checkpoint, layers: Mapping[str, PaddleLayer], traine
 
 
 def _with_tied_twin(base: Checkpoint, edits: dict[str, Edit]) -> dict[str, Edit]:
-    """A tied pair is one parameter, so what is saved under either name holds for both."""
+    """Apply an edit of the embedding or the head to both where they are tied."""
     roles = find_roles(base.tensors)
     if not (is_tied(base) and roles.embedding and roles.head):
         return edits
@@ -99,7 +99,7 @@ def _with_tied_twin(base: Checkpoint, edits: dict[str, Edit]) -> dict[str, Edit]
 
 
 def _restore_layout(base: Checkpoint, model: Checkpoint, edits: dict[str, Edit]) -> dict[str, Edit]:
-    """`model` is the base fused as this adapter has it, which differs only after an adapter that had it otherwise."""
+    """Move the edits from `model`, which is the base fused as this adapter has it, back to the base's tensors."""
     regrouped = {name: edit.result for name, edit in edits.items() if name not in base.tensors}
     before = with_fused(model, select_fused(base.tensors)).tensors
     after = with_fused(replace(model, tensors={**model.tensors, **regrouped}), select_fused(base.tensors)).tensors

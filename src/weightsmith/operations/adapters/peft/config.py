@@ -61,7 +61,7 @@ class PeftConfig:
         return [self.check_type(key, name, str) for name in self.get(key, list, [])]
 
     def number(self, key: str, default: float, patterns: str | None = None, module: str = "") -> float:
-        """The first pattern that matches the end of the module's name overrides the plain option."""
+        """Read a number, which the first of the patterns that matches the end of the module's name overrides."""
         for pattern, value in self.get(patterns, dict, {}).items() if patterns else ():
             if self.matches(rf"(.*\.)?({pattern})", module):
                 return float(self.check_type(pattern, value, float))

@@ -16,7 +16,7 @@ USUAL_HEADS = ("classifier", "score", "qa_outputs")  # PEFT saves these unasked
 
 
 def find_task(config: PeftConfig, architecture: Architecture) -> str | None:
-    """Without a task type, PEFT records the model's class."""
+    """Find the task type, or else the task of the model class that PEFT records in its place."""
     recorded = config.get("auto_mapping", dict, {}).get("base_model_class")
     by_class = (task for task, name in architecture.classes.items() if name == recorded)
     task: str | None = config.get("task_type", str, None) or next(by_class, None)
@@ -37,7 +37,7 @@ def select_head(saved: Mapping[str, Tensor], task: str | None, architecture: Arc
 
 
 def list_old_head(base: Checkpoint, mapping: KeyMapping, prefix: str, kept: Collection[str]) -> list[str]:
-    """The old head: whatever lies beside the bare model."""
+    """List the tensors that lie beside the bare model, which a new head replaces."""
     beside = [view for name, view in mapping.items() if not name.startswith(f"{prefix}.")]
     if len(beside) < len(mapping):
         return [name for view in beside for name in view.names if name not in kept]
@@ -46,7 +46,7 @@ def list_old_head(base: Checkpoint, mapping: KeyMapping, prefix: str, kept: Coll
 
 
 def choose_labels(head: Mapping[str, Tensor], adapter: Checkpoint, base: Checkpoint) -> dict[str, Any]:
-    """PEFT does not save the labels. Some trainers put the model's config beside the adapter."""
+    """Take the labels, which PEFT does not save, from a config beside the adapter or from the base's."""
     count = min((tensor.shape[0] for tensor in head.values() if len(tensor.shape) == 2), default=0)
     own = adapter.files.config
     settings = {key: own[key] for key in ("problem_type", "pad_token_id") if own.get(key) is not None}

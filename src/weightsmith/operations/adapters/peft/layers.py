@@ -34,7 +34,7 @@ class PeftLayer:
         return shape[::-1] if self.transposed else shape
 
     def take(self, part: str, *shapes: tuple[int | None, ...]) -> Tensor:
-        """A part that has one of these shapes, where None stands for any size."""
+        """Take a part that has one of these shapes, where None stands for any size."""
         if (tensor := self.parts.pop(part, None)) is None:
             raise MisfitError(f"{part} is missing")
         for shape in shapes:
@@ -45,14 +45,14 @@ class PeftLayer:
         raise MisfitError(f"{part} is {list(tensor.shape)}, and the weight is {list(self.weight.start.shape)}")
 
     def add(self, scale: float, update: Tensor) -> None:
-        """`update` has one row for each output."""
+        """Add an update, which has one row for each output, to the weight."""
         if update.shape[0] != self.shape[0] or update.size != math.prod(self.shape):
             raise MisfitError(f"the update is {list(update.shape)}, and the weight is {list(self.shape)}")
         update = reshape(update, self.shape)
         self.weight = self.weight.add(scale, swap_last_axes(update) if self.transposed else update)
 
     def spread(self, axis: int, vector: Tensor) -> Tensor:
-        """Shaped to broadcast against the weight, with a value for each output (axis 0) or each input (axis 1)."""
+        """Shape a vector of one value for each output (axis 0) or input (axis 1) to broadcast against the weight."""
         shape = [size if index == axis else 1 for index, size in enumerate(self.shape)]
         return reshape(vector, shape[::-1] if self.transposed else shape)
 

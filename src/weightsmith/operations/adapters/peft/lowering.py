@@ -83,7 +83,7 @@ class _Lowering:
         self.target.replace(name, self.keys.copies[name], with_ties=self.config.flag("ensure_weight_tying"))
 
     def take_residual(self, module: str) -> None:
-        """PiSSA and OLoRA start the factors from the weight, and take that start out of it."""
+        """Subtract from the weight the start that PiSSA or OLoRA took out of it for the factors."""
         name, parts = f"{module}.weight", self.keys.layers[module].get(0, {})
         if name in self.keys.overwritten or "lora_A" not in parts:  # saved after the change; an embedding has none
             return
@@ -143,7 +143,7 @@ class _Lowering:
         return PeftLayer(module, self.config, parts, weight, bias, transposed, self.shared)
 
     def is_transposed(self, module: str) -> bool:
-        """PEFT goes by each layer's class and leaves the last one's answer in the config, so ask the table first."""
+        """Tell a Conv1D layer by the table if possible, since the config has only the last layer's fan_in_fan_out."""
         architecture = self.target.architecture
         if module.rpartition(".")[2] in architecture.transposed_layers:
             return True

@@ -19,7 +19,7 @@ _NOT_LINEAR = re.compile(
 
 
 def as_trained(base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Checkpoint:
-    """transformers quantises every linear layer but the head, whether it is adapted or not."""
+    """Round every linear layer but the head through 4 bits, as transformers does whether it is adapted or not."""
     if qlora is None:
         return base
     if any(map(is_four_bit, base.tensors.values())):
@@ -43,6 +43,6 @@ def as_trained(base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Chec
 
 
 def _is_exempt(name: str, is_fused: bool) -> bool:
-    """Routers were linear layers until experts were fused."""
+    """Tell a matrix that is not quantised. Routers were linear layers until experts were fused."""
     is_router = name.endswith((".gate.weight", ".router.weight"))
     return is_fused if is_router else name.startswith(USUAL_HEADS) or bool(_NOT_LINEAR.fullmatch(name))

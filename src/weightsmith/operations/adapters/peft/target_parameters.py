@@ -16,7 +16,7 @@ MOST_PER_MODULE = 6
 
 
 def list_target_parameters(config: PeftConfig, module: str) -> list[str]:
-    """The names under this module that the config would target, if the module has them."""
+    """List the names under this module that the config would target, if the module has them."""
     targets = config.names("target_parameters")
     names = {f"{module}.{target.rpartition('.')[2]}" for target in targets}
     return sorted(name for name in names if any(f".{name}".endswith(f".{target}") for target in targets))
@@ -25,7 +25,7 @@ def list_target_parameters(config: PeftConfig, module: str) -> list[str]:
 def edit_parameters(
     config: PeftConfig, wrappers: Sequence[Parts], edits: Mapping[str, Edit], transposes_experts: bool
 ) -> dict[str, Edit]:
-    """Pairs the factors with the parameters by shape, and refuses unless only one pairing fits."""
+    """Pair the factors with the parameters by shape, and refuse unless only one pairing fits."""
     if len(wrappers) != len(edits) or len(edits) > MOST_PER_MODULE:
         raise MisfitError(f"it has {len(wrappers)} pairs of factors, and the config targets {len(edits)} parameters")
     if any(set(parts) != {"lora_A", "lora_B"} or {len(t.shape) for t in parts.values()} != {2} for parts in wrappers):
@@ -56,7 +56,7 @@ def edit_parameters(
 
 
 def _build_update(parts: Parts, parameter: Tensor, transposed: bool) -> tuple[int, Tensor] | None:
-    """A is [experts * rank, inputs] and B is [outputs, rank * experts]."""
+    """Multiply A, which is [experts * rank, inputs], and B, which is [outputs, rank * experts], if they fit."""
     down, up = parts["lora_A"], parts["lora_B"]
     experts = parameter.shape[0] if len(parameter.shape) == 3 else 1
     rank, left_over = divmod(down.shape[0], experts)

@@ -39,7 +39,7 @@ def compute_lora_scale(config: PeftConfig, name: str, rank: int) -> float:
 
 
 def adalora(layer: PeftLayer) -> None:
-    """Pruning lowers a layer's rank, but its scale stays that of the starting rank."""
+    """Add AdaLoRA's update. Pruning lowers a layer's rank, but its scale stays that of the starting rank."""
     down = layer.take("lora_A", (None, layer.shape[1]))
     values, up = layer.take("lora_E", (down.shape[0], 1)), layer.take("lora_B", (layer.shape[0], down.shape[0]))
     rank, alpha = layer.config.number("init_r", 12), layer.config.number("lora_alpha", 8)
@@ -62,7 +62,7 @@ def vera(layer: PeftLayer) -> None:
 
 
 def generate_vera_projections(config: PeftConfig, outputs: int, inputs: int) -> dict[str, Tensor]:
-    """What torch's CPU generator gives: a Mersenne Twister, of whose words a float32 takes the low 24 bits."""
+    """Draw as torch's CPU generator does: a Mersenne Twister, of whose words a float32 takes the low 24 bits."""
     rank, key = int(config.number("r", 256)), int(config.number("projection_prng_key", 0))
     generator = np.random.RandomState(key % 2**32)
 
@@ -107,7 +107,7 @@ def lokr(layer: PeftLayer) -> None:
 
 
 def _rebuild(layer: PeftLayer, name: str, core_name: str) -> Tensor:
-    """A matrix that is stored whole, as two factors, or for a convolution as two factors and a Tucker core."""
+    """Rebuild a matrix that is stored whole, as two factors, or for a convolution as two factors and a Tucker core."""
     if name in layer.parts:
         return as_matrix(layer.take(name, (None, None), (None, None, *layer.shape[2:])))
     left, right = layer.take(f"{name}_a", (None, None)), layer.take(f"{name}_b", (None, None))

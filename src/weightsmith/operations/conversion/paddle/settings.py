@@ -114,7 +114,7 @@ def _rope_from_paddle(config: Settings) -> Settings:
 
 
 def _rope_to_paddle(config: Settings) -> Settings:
-    """transformers 5 keeps the base inside `rope_parameters`, where PaddleNLP would not find it."""
+    """Translate the RoPE settings. PaddleNLP would not find the base in transformers 5's `rope_parameters`."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = config.get(key) or {}
     if isinstance(rope, dict) and rope.get("partial_rotary_factor", 1) == 1:

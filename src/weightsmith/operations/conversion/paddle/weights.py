@@ -59,7 +59,7 @@ def _transpose_linear(model: Checkpoint) -> Checkpoint:
 
 
 def _check_complete(model: Checkpoint, tied: bool) -> Checkpoint:
-    """The model, in transformers' layout, once it has just the tensors that both libraries expect."""
+    """Refuse a model, in transformers' layout, unless it has just the tensors that both libraries expect."""
     model = drop_stale_buffers(model)
     tensors, shapes = model.tensors, _list_shapes(model)
     faults = {
