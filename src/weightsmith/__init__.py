@@ -42,7 +42,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `weightsmith --help` does not wait for NumPy.
-_HOMES = {
+_MODULES = {
     "api.adapters": ("merge_adapter",),
     "api.arithmetic": ("calc", "chat_vector"),
     "api.conversion": ("convert",),
@@ -59,9 +59,9 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        for home, names in _HOMES.items():
+        for module, names in _MODULES.items():
             if name in names:
-                return getattr(import_module(f"weightsmith.{home}"), name)
+                return getattr(import_module(f"weightsmith.{module}"), name)
         raise AttributeError(f"module 'weightsmith' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -16,7 +16,7 @@ def merge_adapter(
     rename: Mapping[str, str] | None = None,
     qlora: str | None = None,
 ) -> Model:
-    """Return `base + sum(weight * (base with that adapter alone - base))`, with the adapters' tokenizer if they have one.
+    """Return `base + sum(weight * (base with that adapter alone - base))`, with the adapters' tokenizer, if any.
 
     With None for the base, it is the model that the adapters name. `rename` replaces parts of the adapters' names
     to give the base's. `qlora` ("nf4", "fp4", "nf4-double", "fp4-double") first rounds the base as training did.

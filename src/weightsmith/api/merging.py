@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from weightsmith.api.arithmetic import as_list
-from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model, to_side_files
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.registry import Location, open_side_files
+from weightsmith.formats.registry import Location
 from weightsmith.history import Origin, list_origins
 from weightsmith.operations.recipes.card import with_recipe_and_card
 from weightsmith.operations.recipes.chain import Chain
 from weightsmith.operations.recipes.parsing import parse_recipes
 from weightsmith.operations.recipes.reading import read_documents
-from weightsmith.operations.recipes.templates import without_template
+from weightsmith.operations.recipes.tokenizers import without_tokenizer
 from weightsmith.storage.local import open_local_file
-from weightsmith.tokenizer.vocabulary import select_tokenizer_files
 
 Document = Mapping[str, Any]
 
@@ -41,8 +40,8 @@ def merge(
     given: dict[str, ModelLike] = {} if base is None else {"base": base}
     entries = []
     for number, entry in enumerate(models, 1):
-        given[f"model{number}"], own = entry if isinstance(entry, tuple) else (entry, None)
-        entries.append({"model": f"model{number}", "parameters": own})
+        given[f"model{number}"], overrides = entry if isinstance(entry, tuple) else (entry, None)
+        entries.append({"model": f"model{number}", "parameters": overrides})
     recipe = {"merge_method": method, "models": entries, "parameters": parameters}
     return merge_recipe(
         recipe | ({} if base is None else {"base_model": "base"}), models=given, seed=seed, exclude=exclude
@@ -76,8 +75,7 @@ def merge_recipe(
     for warning in dict.fromkeys(warnings):
         result = result.with_note(warning, warning=True)
     if not copy_tokenizer and not chain.ran[-1].tokenizer:
-        files = without_template(result.files.without(select_tokenizer_files(result.files)))
-        result = replace(result, files=files).with_note("no tokenizer is saved, as asked")
+        result = replace(result, files=without_tokenizer(result.files)).with_note("no tokenizer is saved, as asked")
     return to_model(with_recipe_and_card(result, chain.ran, chain.public_name) if model_card else result)
 
 
@@ -94,9 +92,8 @@ class _RecipeInputs:
         return self._open(location, "adapter", lambda adapter: to_checkpoint(adapter, adapter=True))
 
     def side_files(self, location: str) -> Checkpoint:
-        return self._opened.get((self._identify(location), "model")) or self._open(
-            location, "files", lambda own: to_checkpoint(own) if isinstance(own, Model) else open_side_files(own)
-        )
+        opened = self._opened.get((self._identify(location), "model"))
+        return opened or self._open(location, "files", to_side_files)
 
     def public_name(self, location: str) -> str:
         return self._names[self._identify(location)]

@@ -14,7 +14,7 @@ from weightsmith.engine.options import SaveOptions, parse_dtype, parse_size
 from weightsmith.engine.report import Report
 from weightsmith.engine.save import save
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.registry import Location, normalise_checkpoint, open_stored
+from weightsmith.formats.registry import Location, normalise_checkpoint, open_side_files, open_stored
 from weightsmith.operations.arithmetic.calc import calc
 from weightsmith.operations.arithmetic.linear import Term
 from weightsmith.tensors.sums import to_fraction
@@ -79,17 +79,8 @@ class Model(Mapping[str, Tensor]):
         `resume` keeps the files that an unfinished save of the same thing left. `ray` is "local", or the address
         of a Ray cluster to do the work. `progress` is called with the bytes written so far and in all.
         """
-        options = SaveOptions(
-            None if dtype is None else parse_dtype(dtype),
-            parse_size(max_shard_size),
-            dry_run,
-            overwrite,
-            threads,
-            sync,
-            device,
-            resume,
-            ray,
-        )
+        float_type, shard_size = None if dtype is None else parse_dtype(dtype), parse_size(max_shard_size)
+        options = SaveOptions(float_type, shard_size, dry_run, overwrite, threads, sync, device, resume, ray)
         return save(self._saved, os.fspath(output), options, progress)
 
     def __getitem__(self, name: str) -> Tensor:
@@ -157,6 +148,10 @@ def to_checkpoint(model: ModelLike, *, adapter: bool = False) -> Checkpoint:
 def to_stored_checkpoint(model: ModelLike) -> Checkpoint:
     """Return the checkpoint without normalising or dequantising it, unless the model was computed."""
     return model._stored or model._checkpoint if isinstance(model, Model) else open_stored(model)
+
+
+def to_side_files(model: ModelLike) -> Checkpoint:
+    return to_checkpoint(model) if isinstance(model, Model) else open_side_files(model)
 
 
 def to_model(checkpoint: Checkpoint) -> Model:

@@ -19,7 +19,7 @@ from weightsmith.tensors.evaluator import open_evaluator
 
 
 def inspect(model: ModelLike) -> Inspection:
-    """Tell what a model, an adapter, a delta or a training checkpoint is, from its headers. No weights are downloaded."""
+    """Tell what a model, an adapter, a delta or a training checkpoint is, from its headers alone."""
     return survey(to_stored_checkpoint(model) if isinstance(model, Model) else open_stored(model, stream=True))
 
 

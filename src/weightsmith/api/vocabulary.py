@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from weightsmith.api.arithmetic import as_list
-from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
-from weightsmith.formats.registry import open_side_files
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model, to_side_files
 from weightsmith.operations import resizing
 
 
@@ -20,9 +19,5 @@ def resize_vocab(
 
     New rows of the embedding and the head start at the mean of the real rows.
     """
-    source = None
-    if tokenizer is not None:
-        source = to_checkpoint(tokenizer) if isinstance(tokenizer, Model) else open_side_files(tokenizer)
-    return to_model(
-        resizing.resize_vocab(to_checkpoint(model), source, as_list(add_tokens), pad_to_multiple, pad_token)
-    )
+    source, tokens = None if tokenizer is None else to_side_files(tokenizer), as_list(add_tokens)
+    return to_model(resizing.resize_vocab(to_checkpoint(model), source, tokens, pad_to_multiple, pad_token))

@@ -80,7 +80,7 @@ def _print_notices() -> Iterator[None]:
 
 def add_save_options(command: Callable[..., None]) -> Callable[..., None]:
     """Replace a command's first parameter, a `Saver`, with the options that make one."""
-    _, *own = inspect.signature(command).parameters.values()
+    _, *specific = inspect.signature(command).parameters.values()
     shared = inspect.signature(Saver).parameters
 
     @functools.wraps(command)
@@ -93,7 +93,7 @@ def add_save_options(command: Callable[..., None]) -> Callable[..., None]:
         with _print_notices(), streaming(saver.stream or saver.dry_run or saver.ray is not None):
             command(saver, **arguments)
 
-    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*specific, *shared.values())]
     with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return with_options

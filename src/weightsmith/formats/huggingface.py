@@ -9,7 +9,7 @@ from weightsmith.formats.file_roles import read_side_files
 from weightsmith.formats.folders import Request, assemble
 from weightsmith.formats.output import CopiedFile, OutputFile, sort_naturally, split_into_shards
 from weightsmith.formats.record import RECORD_KEY, build_record
-from weightsmith.formats.shards import INDEX, SHARD, find_entry, read_weights
+from weightsmith.formats.shards import INDEX, find_entry, read_weights, strip_shard_number
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.source import json_file
 
@@ -27,11 +27,7 @@ def read(request: Request) -> Checkpoint:
     folder = request.folder
     usual = ADAPTER_FILES + MODEL_FILES if request.adapter else MODEL_FILES + ADAPTER_FILES
     entry = request.entry or find_entry(folder, usual)
-    shard = SHARD.fullmatch(entry)
-    whole_name = shard["stem"] + shard["suffix"] if shard else entry.removesuffix(INDEX)
-    if shard and whole_name + INDEX in folder.names:
-        entry = whole_name + INDEX
-    weights = read_weights(folder, entry, read_weights_file)
+    weights, whole_name = read_weights(folder, entry, read_weights_file), strip_shard_number(entry)
     stands_alone = request.entry is not None and whole_name not in usual
     is_adapter = (
         whole_name in ADAPTER_FILES

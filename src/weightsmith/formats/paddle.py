@@ -14,7 +14,7 @@ from weightsmith.formats.containers.safetensors import SafetensorsFile
 from weightsmith.formats.file_roles import read_side_files
 from weightsmith.formats.folders import Request, assemble
 from weightsmith.formats.output import OutputFile
-from weightsmith.formats.shards import INDEX, SHARD, find_entry, read_weights
+from weightsmith.formats.shards import INDEX, find_entry, read_weights, strip_shard_number
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from weightsmith.naming.paddle import ADAPTER_CONFIGS, FORMAT, with_stored_head
 from weightsmith.sidefiles import CONFIG, SideFiles
@@ -40,7 +40,7 @@ _ADAPTER_TENSOR = re.compile(r".*\.(lora_(A|B|AB)|vera_[ABbd])")
 
 def recognises(request: Request) -> bool:
     top = [name for name in request.folder.names if "/" not in name]
-    wholes = {_strip_shard_number(name) for name in ([request.entry] if request.entry else top)}
+    wholes = {strip_shard_number(name) for name in ([request.entry] if request.entry else top)}
     configured = not set(ADAPTER_CONFIGS).isdisjoint(top)
     if configured and wholes.intersection(ADAPTER_FILES) and (request.adapter or SAFETENSORS not in wholes):
         return True
@@ -49,18 +49,12 @@ def recognises(request: Request) -> bool:
     if request.adapter and wholes.intersection(huggingface.ADAPTER_FILES):
         return False
     if SAFETENSORS in wholes:
-        shards = [name for name in top if _strip_shard_number(name) == SAFETENSORS and not name.endswith(INDEX)]
+        shards = [name for name in top if strip_shard_number(name) == SAFETENSORS and not name.endswith(INDEX)]
         return bool(shards) and _is_paddle_safetensors(request.folder, shards[0])
     if wholes.intersection(huggingface.MODEL_FILES + huggingface.ADAPTER_FILES):
         return False  # PaddleNLP leaves its own conversion beside weights that it took from torch
     weights = [name for name in wholes if name.endswith(WEIGHTS_SUFFIXES)]
     return any(name.endswith(pdparams.SUFFIX) for name in weights) if weights else configured
-
-
-def _strip_shard_number(name: str) -> str:
-    """What a shard's or an index's weights would be called as one file."""
-    shard = SHARD.fullmatch(name)
-    return shard["stem"] + shard["suffix"] if shard else name.removesuffix(INDEX)
 
 
 def _is_paddle_safetensors(folder: Folder, name: str) -> bool:
@@ -70,7 +64,7 @@ def _is_paddle_safetensors(folder: Folder, name: str) -> bool:
         return tag[1] in (b"np", b"pd")
     if _PADDLE_NAME.search(head):
         return True
-    has_config = _strip_shard_number(name) == SAFETENSORS and CONFIG in folder.names
+    has_config = strip_shard_number(name) == SAFETENSORS and CONFIG in folder.names
     return has_config and b'"model.' not in head and b'"paddlenlp_version"' in folder.file(CONFIG).head(1 << 16)
 
 
@@ -80,10 +74,7 @@ def read(request: Request) -> Checkpoint:
     entry = request.entry or _find_entry(folder, usual)
     if _ONE_RANK.fullmatch(entry):
         raise _make_ranks_error(folder.label, [entry])
-    whole_name = _strip_shard_number(entry)
-    if SHARD.fullmatch(entry) and whole_name + INDEX in folder.names:
-        entry = whole_name + INDEX
-    weights = read_weights(folder, entry, _read_file)
+    weights, whole_name = read_weights(folder, entry, _read_file), strip_shard_number(entry)
     if packed := [name for name in weights.tensors if name.endswith(".quant_weight")]:
         raise WeightsmithError(
             f"{folder.label} was saved while PaddleNLP had it quantised: {abridge(packed)}. "
@@ -96,7 +87,7 @@ def read(request: Request) -> Checkpoint:
 
 
 def _find_entry(folder: Folder, usual: tuple[str, ...]) -> str:
-    if not any(_strip_shard_number(name) in usual for name in folder.names):
+    if not any(strip_shard_number(name) in usual for name in folder.names):
         if ranks := [name for name in folder.names if _ONE_RANK.fullmatch(name) and "/" not in name]:
             raise _make_ranks_error(folder.label, ranks)
         for config in set(ADAPTER_CONFIGS).intersection(folder.names):

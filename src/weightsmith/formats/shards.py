@@ -26,10 +26,15 @@ class WeightFiles:
     notes: list[Note] = field(default_factory=list)
 
 
+def strip_shard_number(name: str) -> str:
+    """Return what a shard's or an index's weights would be called as one file."""
+    return shard["stem"] + shard["suffix"] if (shard := SHARD.fullmatch(name)) else name.removesuffix(INDEX)
+
+
 def find_entry(folder: Folder, usual_names: Sequence[str]) -> str:
     """Find the index, the single file or the first shard that the weights start from."""
     names = set(folder.names)
-    unindexed = {m["stem"] + m["suffix"]: name for name in reversed(folder.names) if (m := SHARD.fullmatch(name))}
+    unindexed = {strip_shard_number(name): name for name in reversed(folder.names) if SHARD.fullmatch(name)}
     for name in usual_names:
         # An index whose shards are all gone is left over from before the model was saved as one file.
         if name + INDEX in names and (name not in names or name in unindexed):
@@ -59,26 +64,30 @@ def _advise(folder: Folder) -> str:
 
 def read_weights(folder: Folder, entry: str, read_file: Callable[[Source], Contents]) -> WeightFiles:
     weights = WeightFiles()
-    homes: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
+    if SHARD.fullmatch(entry) and (index := strip_shard_number(entry) + INDEX) in folder.names:
+        entry = index
     if entry.endswith(INDEX):
         weights.sources[entry] = folder.file(entry)
-        homes = _read_weight_map(weights.sources[entry], folder)
-        if (single := entry.removesuffix(INDEX)) in folder.names and single not in homes.values():
+        weight_map = _read_weight_map(weights.sources[entry], folder)
+        if (single := entry.removesuffix(INDEX)) in folder.names and single not in weight_map.values():
             text = f"{folder.name} has both {single} and an index. The index was followed, unlike in transformers"
             weights.notes.append(Note(text, warning=True))
-    for name in sorted(set(homes.values())) or _with_sibling_shards(folder, entry):
+    for name in sorted(set(weight_map.values())) or _with_sibling_shards(folder, entry):
         source = weights.sources[name] = folder.file(name)
         contents = read_file(source)
-        if twice := sorted(key for key in contents.tensors if key in weights.tensors and key not in homes):
+        if twice := sorted(key for key in contents.tensors if key in weights.tensors and key not in weight_map):
             raise WeightsmithError(f"{source.label} repeats tensors of another shard: {abridge(twice)}.")
-        stale = tuple(key for key in contents.tensors if homes.get(key, name) != name)
-        weights.tensors |= {key: tensor for key, tensor in contents.tensors.items() if homes.get(key, name) == name}
+        stale = tuple(key for key in contents.tensors if weight_map.get(key, name) != name)
+        weights.tensors |= {
+            key: tensor for key, tensor in contents.tensors.items() if weight_map.get(key, name) == name
+        }
         weights.metadata |= contents.metadata
         limits.TENSORS.check(len(weights.tensors), folder.label)
         for text, names in (("copies that the index places elsewhere", stale), ("not weights", contents.ignored)):
             if names:
                 weights.notes.append(Note(f"ignored in {folder.name}/{name} ({text})", tuple(names)))
-    if lost := [f"{key} in {name}" for key, name in homes.items() if key not in weights.tensors]:
+    if lost := [f"{key} in {name}" for key, name in weight_map.items() if key not in weights.tensors]:
         raise WeightsmithError(
             f"{weights.sources[entry].label} lists tensors that its shards lack: {abridge(lost)}. "
             "The files are from different versions of the model; download it again."
@@ -88,10 +97,14 @@ def read_weights(folder: Folder, entry: str, read_file: Callable[[Source], Conte
 
 def _read_weight_map(index: Source, folder: Folder) -> dict[str, str]:
     contents = index.json()
-    homes = contents.get("weight_map")
-    if not homes or not isinstance(homes, dict) or not all(isinstance(name, str) for name in homes.values()):
+    weight_map = contents.get("weight_map")
+    if (
+        not weight_map
+        or not isinstance(weight_map, dict)
+        or not all(isinstance(name, str) for name in weight_map.values())
+    ):
         raise WeightsmithError(f"{index.label} has no weight_map from tensor names to file names.")
-    files = {name: PurePosixPath(name).as_posix() for name in set(homes.values())}
+    files = {name: PurePosixPath(name).as_posix() for name in set(weight_map.values())}
     refuse(
         f"{index.label} names {name}, which is outside its folder. Nothing was read from there."
         for name in files
@@ -106,7 +119,7 @@ def _read_weight_map(index: Source, folder: Folder) -> dict[str, str]:
         raise WeightsmithError(
             f"{index.label} names shards that are missing: {abridge(missing)}.{sizes} Finish the download."
         )
-    return {key: files[name] for key, name in homes.items()}
+    return {key: files[name] for key, name in weight_map.items()}
 
 
 def _with_sibling_shards(folder: Folder, entry: str) -> list[str]:

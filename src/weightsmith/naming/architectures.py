@@ -42,7 +42,7 @@ class Architecture:
 
     def is_shared(self, name: str) -> bool:
         """Tell whether the tensor lies in a module that a tied model stores once and runs in several places."""
-        sources = (source for own in (self.classes.get(BARE_MODEL), self.model_class) for source in _sources(own))
+        sources = (source for kind in (self.classes.get(BARE_MODEL), self.model_class) for source in _sources(kind))
         names = (name, name.removeprefix(f"{self.prefix}."))
         return any(re.match(source, one) for source in sources if not _ONE_TENSOR.fullmatch(source) for one in names)
 

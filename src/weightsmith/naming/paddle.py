@@ -9,7 +9,7 @@ from weightsmith.naming.roles import find_roles
 from weightsmith.naming.tying import TIE_SETTING, USUAL_HEAD
 from weightsmith.sidefiles import CONFIG
 from weightsmith.tensors.tensor import Tensor
-from weightsmith.tensors.views import concatenate, narrow, transpose
+from weightsmith.tensors.views import concatenate, regroup, transpose
 
 FORMAT = "paddle"
 VERA_CONFIG, LORA_CONFIG = ADAPTER_CONFIGS = ("vera_config.json", "lora_config.json")
@@ -78,37 +78,26 @@ def fuse_like(model: Checkpoint, names: Collection[str]) -> Checkpoint:
     """Fuse or split each kind of layer as it is in these names, and leave the kinds that they lack."""
     wanted: set[str] = set()
     for fusion in FUSIONS:
-        own = {name for name in model.tensors if fusion.name_parts(name)}
+        fused = {name for name in model.tensors if fusion.name_parts(name)}
         if any(map(fusion.name_parts, names)):
-            wanted |= own | {whole for name in model.tensors if (whole := fusion.name_fused(name))}
+            wanted |= fused | {whole for name in model.tensors if (whole := fusion.name_fused(name))}
         elif not any(map(fusion.name_fused, names)):
-            wanted |= own
+            wanted |= fused
     return with_fused(model, wanted)
 
 
 def _split(tensor: Tensor, groups: int, shares: list[int], where: str) -> list[Tensor]:
-    axis = len(tensor.shape) - 1
-    unit, rest = divmod(tensor.shape[axis], groups * sum(shares)) if tensor.shape else (0, 0)
-    if rest or not unit:
+    if not tensor.size or not tensor.shape or tensor.shape[-1] % (groups * sum(shares)):
         raise _make_misfit_error(where)
-    parts = []
-    for index, share in enumerate(shares):
-        starts = (unit * (group * sum(shares) + sum(shares[:index])) for group in range(groups))
-        parts.append(concatenate([narrow(tensor, axis, start, start + unit * share) for start in starts], axis))
-    return parts
+    axis = len(tensor.shape) - 1
+    return regroup(regroup([tensor], axis, [1] * groups), axis, shares)
 
 
 def _fuse(parts: list[Tensor], groups: int, shares: list[int], where: str) -> Tensor:
     *rows, width = parts[-1].shape or (0,)
-    unit = width // groups
-    if not unit or [part.shape for part in parts] != [(*rows, groups * unit * share) for share in shares]:
+    if not width or width % groups or [part.shape for part in parts] != [(*rows, width * share) for share in shares]:
         raise _make_misfit_error(where)
-    pieces = [
-        narrow(part, len(rows), group * unit * share, (group + 1) * unit * share)
-        for group in range(groups)
-        for part, share in zip(parts, shares, strict=True)
-    ]
-    return concatenate(pieces, len(rows))
+    return concatenate(regroup(parts, len(rows), [1] * groups), len(rows))
 
 
 def _make_misfit_error(where: str) -> WeightsmithError:

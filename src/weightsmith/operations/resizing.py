@@ -47,11 +47,7 @@ def resize_vocab(
             f"Nothing would change: {model.label} already has a row for each token. "
             "Ask for more with `add_tokens`, `tokenizer` or `pad_to_multiple`."
         )
-    parameters = {
-        "add_tokens": list(add_tokens),
-        "pad_to_multiple": pad_to_multiple,
-        "pad_token": pad_token,
-    }
+    parameters = {"add_tokens": list(add_tokens), "pad_to_multiple": pad_to_multiple, "pad_token": pad_token}
     inputs = {"model": model} | ({"tokenizer": tokenizer} if tokenizer else {})
     return result.with_step("resize-vocab", parameters, inputs)
 

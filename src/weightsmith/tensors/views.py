@@ -227,3 +227,13 @@ def take(tensor: Tensor, indices: Sequence[int] | Array, axis: int = 0) -> Tenso
         return narrow(tensor, axis, start, start + chosen.size)
     shape = (*tensor.shape[:axis], chosen.size, *tensor.shape[axis + 1 :])
     return Take(tensor.dtype, shape, tensor, axis, chosen.tobytes())
+
+
+def split(tensor: Tensor, axis: int, lengths: Sequence[int]) -> list[Tensor]:
+    return [narrow(tensor, axis, *bounds) for bounds in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
+
+
+def regroup(tensors: Sequence[Tensor], axis: int, shares: Sequence[int]) -> list[Tensor]:
+    """Split each tensor in these proportions, and join the first pieces of all, the second pieces, and so on."""
+    pieces = [split(t, axis, [t.shape[axis] * share // sum(shares) for share in shares]) for t in tensors]
+    return [concatenate(alike, axis) for alike in zip(*pieces, strict=True)]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from weightsmith.errors import WeightsmithError, abridge
@@ -29,8 +30,8 @@ def read_chat_template(files: SideFiles) -> str | None:
 
 def read_stop_ids(files: SideFiles, vocabulary: Vocabulary | None) -> list[int]:
     """List every id that ends generation according to any of the files, the tokenizer's own first."""
-    own = vocabulary.ids.get(read_special_token(files, "eos_token") or "") if vocabulary else None
-    stated: list[Any] = [own, files.json(GENERATION_CONFIG).get("eos_token_id"), files.setting("eos_token_id")]
+    eos = vocabulary.ids.get(read_special_token(files, "eos_token") or "") if vocabulary else None
+    stated: list[Any] = [eos, files.json(GENERATION_CONFIG).get("eos_token_id"), files.setting("eos_token_id")]
     ids = (id for value in stated for id in (value if isinstance(value, list) else [value]))
     return list(dict.fromkeys(id for id in ids if type(id) is int))
 
@@ -44,43 +45,50 @@ def list_chat_tokens(files: SideFiles, vocabulary: Vocabulary) -> list[str]:
     return list(dict.fromkeys(text for text in (*written, *by_role, *stops) if text and text in vocabulary.ids))
 
 
-def with_chat_of(files: SideFiles, donor: SideFiles) -> SideFiles:
-    """Take the donor's template, if it has one, and add its stop tokens to those there are."""
-    vocabulary, theirs = read_vocabulary(files), read_vocabulary(donor)
-    stops, old_stops = read_stop_ids(donor, theirs), read_stop_ids(files, vocabulary)
-    template = read_chat_template(donor)
-    if vocabulary and theirs:
-        needed = list_chat_tokens(donor, theirs)
+def with_chat_of(files: SideFiles, source: SideFiles) -> SideFiles:
+    """Take the source's template, if it has one, and add its stop tokens to those there are."""
+    vocabulary, other = read_vocabulary(files), read_vocabulary(source)
+    stops, old_stops = read_stop_ids(source, other), read_stop_ids(files, vocabulary)
+    template = read_chat_template(source)
+    if vocabulary and other:
+        needed = list_chat_tokens(source, other)
         if absent := [text for text in needed if text not in vocabulary.ids]:
             raise WeightsmithError(
                 f"The chat template and stop tokens need {abridge(absent)}, which the result's tokenizer lacks. "
                 "Add them first with `weightsmith resize-vocab --add-token`."
             )
-        split = (text for text in needed if text in theirs.added and text not in vocabulary.added)
-        files = with_tokens(files, vocabulary, {vocabulary.ids[t]: Token(t, theirs.added[t]) for t in split})
-        stops = [vocabulary.ids[theirs.tokens[id]] for id in stops if id in theirs.tokens]
-    if template:
-        files = files.without(select_template_files(files)).with_files(select_template_files(donor))
-        inline = donor.json(TOKENIZER_CONFIG).get("chat_template")
-        settings = {key: value for key, value in files.json(TOKENIZER_CONFIG).items() if key != "chat_template"}
-        files = files.with_json(TOKENIZER_CONFIG, settings | ({"chat_template": inline} if inline else {}))
+        split = (text for text in needed if text in other.added and text not in vocabulary.added)
+        files = with_tokens(files, vocabulary, {vocabulary.ids[t]: Token(t, other.added[t]) for t in split})
+        stops = [vocabulary.ids[other.tokens[id]] for id in stops if id in other.tokens]
+    files = with_template_of(files, source) if template else files
     for role in _ROLES:
-        if (role == "eos_token" or role in (template or "")) and (text := read_special_token(donor, role)):
+        if (role == "eos_token" or role in (template or "")) and (text := read_special_token(source, role)):
             files = with_special_token(files, role, text)
             if vocabulary and text in vocabulary.ids and role in ("bos_token", "pad_token"):
                 files = with_token_id(files, f"{role}_id", vocabulary.ids[text])
     return with_stop_ids(files, [*stops, *old_stops])
 
 
-def with_end_of_turn(files: SideFiles, donor: SideFiles) -> SideFiles:
-    """Add the donor's stop tokens that this template writes. Some base models have a template but never stop."""
-    template, vocabulary, theirs = read_chat_template(files), read_vocabulary(files), read_vocabulary(donor)
-    if not (template and vocabulary and theirs):
-        return files
-    stops = read_stop_ids(files, vocabulary)
-    texts = (theirs.tokens[id] for id in read_stop_ids(donor, theirs) if id in theirs.tokens)
-    new = [vocabulary.ids[text] for text in texts if text in template and text in vocabulary.ids]
-    return with_stop_ids(files, stops + new) if set(new) - set(stops) else files
+def list_stop_tokens(files: SideFiles) -> list[str]:
+    vocabulary = read_vocabulary(files)
+    return [vocabulary.tokens[id] for id in read_stop_ids(files, vocabulary) if vocabulary and id in vocabulary.tokens]
+
+
+def add_stop_tokens(files: SideFiles, tokens: Iterable[str]) -> tuple[SideFiles, list[str]]:
+    """Make those of the tokens stop a turn that the template writes, and return the ones that did not yet."""
+    template, vocabulary = read_chat_template(files) or "", read_vocabulary(files)
+    ids, stops = vocabulary.ids if vocabulary else {}, read_stop_ids(files, vocabulary)
+    new = [text for text in dict.fromkeys(tokens) if text in template and text in ids and ids[text] not in stops]
+    return with_stop_ids(files, [*stops, *map(ids.__getitem__, new)]) if new else files, new
+
+
+def with_template_of(files: SideFiles, source: SideFiles) -> SideFiles:
+    """Replace the template with the source's, which may have none."""
+    settings = {key: value for key, value in files.json(TOKENIZER_CONFIG).items() if key != "chat_template"}
+    if inline := source.json(TOKENIZER_CONFIG).get("chat_template"):
+        settings["chat_template"] = inline
+    files = files.without(select_template_files(files)).with_files(select_template_files(source))
+    return files.with_json(TOKENIZER_CONFIG, settings)
 
 
 def with_stop_ids(files: SideFiles, ids: list[int]) -> SideFiles:

@@ -54,12 +54,12 @@ class Vocabulary:
 
     def find(self, id: int, other: "Vocabulary") -> int | None:
         """Find this vocabulary's id for the other's token: by its text, or else as a reserved slot that was renamed."""
-        text, own = other.tokens.get(id), self.tokens.get(id)
-        if text is None or text == own:
+        text, occupant = other.tokens.get(id), self.tokens.get(id)
+        if text is None or text == occupant:
             return None if text is None else id
         if text in self.ids:
             return self.ids[text]
-        is_renamed = own is not None and own not in other.ids and (is_reserved(own) or is_reserved(text))
+        is_renamed = occupant is not None and occupant not in other.ids and (is_reserved(occupant) or is_reserved(text))
         return id if is_renamed else None
 
     def select(self, mask: Iterable[bool]) -> list[str]:
@@ -68,8 +68,8 @@ class Vocabulary:
 
     def overlap(self, other: "Vocabulary") -> float:
         """Measure the share of the smaller vocabulary's ordinary tokens that the other has too."""
-        own, theirs = (side.ids.keys() - side.added.keys() for side in (self, other))
-        smaller, larger = (own, other.ids) if len(own) <= len(theirs) else (theirs, self.ids)
+        here, there = (side.ids.keys() - side.added.keys() for side in (self, other))
+        smaller, larger = (here, other.ids) if len(here) <= len(there) else (there, self.ids)
         return sum(text in larger or is_reserved(text) for text in smaller) / len(smaller) if smaller else 1.0
 
 

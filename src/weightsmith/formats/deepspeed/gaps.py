@@ -40,9 +40,9 @@ def _shapes(model: Checkpoint, tensors: Mapping[str, Tensor]) -> dict[str, Shape
         sizes = Sizes(layout.sizes, model.files, model.label)
         shapes = {
             name: shape
-            for slot in list_entries(layout, sizes, sizes(layout.blocks))
-            if not slot.entry.optional and (has_head or not slot.entry.tied_to)
-            for name, shape in zip(slot.names, slot.shapes, strict=True)
+            for entry in list_entries(layout, sizes, sizes(layout.blocks))
+            if not entry.spec.optional and (has_head or not entry.spec.tied_to)
+            for name, shape in zip(entry.names, entry.shapes, strict=True)
         }
     except WeightsmithError:
         return {}

@@ -35,15 +35,15 @@ def read(save: Save) -> Checkpoint:
     model = save.to_checkpoint({f"{layer}.{key}": shards[0] for (layer, key), shards in layers.shards.items()})
     layout, tp, has_config = _choose_layout(save, model, layers), len(layers.ranks), CONFIG in model.files
     sizes = Sizes(layout.sizes, model.files, model.label)
-    slots = list_entries(layout, sizes, sizes(layout.blocks) if has_config else _count_blocks(layers, layout))
-    filled = _fill_entries(save, model, layout, slots, layers)
+    entries = list_entries(layout, sizes, sizes(layout.blocks) if has_config else _count_blocks(layers, layout))
+    filled = _fill_entries(save, model, layout, entries, layers)
     if has_config:
         check_divisible(filled, tp, model.label)
         _check_shapes(model, layout, filled, tp)
     tensors = {
         name: tensor
-        for slot, shards in filled.items()
-        for name, tensor in zip(slot.names, _join_shards(save, layers, slot, shards), strict=True)
+        for entry, shards in filled.items()
+        for name, tensor in zip(entry.names, _join_shards(save, layers, entry, shards), strict=True)
     }
     model = with_layout(replace(model, tensors=tensors), layout)
     model = (
@@ -51,10 +51,10 @@ def read(save: Save) -> Checkpoint:
         .with_note("dropped, as stale derived buffers or not tensors", layers.dropped)
         .with_note("missing from the save, though the weights are whole", layers.absent_metadata, warning=True)
     )
-    for slot in filled:
-        model = _resolve_tie(save, layers, model, slot)
+    for entry in filled:
+        model = _resolve_tie(save, layers, model, entry)
     if has_config:
-        return _without_padding(model, [slot for slot in filled if slot.entry.pad], tp)
+        return _without_padding(model, [entry for entry in filled if entry.spec.pad], tp)
     return model.with_note(
         f"with no {CONFIG}, shapes are unchecked and padding stays; give --config MODEL", warning=True
     )
@@ -78,30 +78,32 @@ def _choose_layout(save: Save, model: Checkpoint, layers: Layers) -> Layout:
 def _count_blocks(layers: Layers, layout: Layout) -> int:
     """Count how many layers have the keys of the layout's block."""
     needed = [
-        (key, *entry.formerly)
+        (key, *spec.formerly)
         for layer in layout.layers
-        for key, entry in layer.tensors.items()
-        if layer.is_block and not entry.optional
+        for key, spec in layer.tensors.items()
+        if layer.is_block and not spec.optional
     ]
     return sum(all(any((index, key) in layers.shards for key in keys) for keys in needed) for index in layers.indices)
 
 
-def _fill_entries(save: Save, model: Checkpoint, layout: Layout, slots: list[PipelineEntry], layers: Layers) -> Filled:
+def _fill_entries(
+    save: Save, model: Checkpoint, layout: Layout, entries: list[PipelineEntry], layers: Layers
+) -> Filled:
     left, filled = dict(layers.shards), {}
-    for slot in slots:
-        if key := next((key for key in (slot.key, *slot.entry.formerly) if (slot.layer, key) in left), None):
-            filled[slot] = left.pop((slot.layer, key))
+    for entry in entries:
+        if key := next((key for key in (entry.key, *entry.spec.formerly) if (entry.layer, key) in left), None):
+            filled[entry] = left.pop((entry.layer, key))
     empty = [
-        slot
-        for slot in find_missing(slots, filled)
-        if not (slot.entry.tied_to and slot.entry.when_tied != "copied" and may_tie(model))
+        entry
+        for entry in find_missing(entries, filled)
+        if not (entry.spec.tied_to and entry.spec.when_tied != "copied" and may_tie(model))
     ]
     absent = dict.fromkeys(
-        name for slot in empty if slot.layer not in layers.indices for name in layers.files(slot.layer)
+        name for entry in empty if entry.layer not in layers.indices for name in layers.files(entry.layer)
     )
     problems = {
         "lacks files": list(absent),
-        "lacks tensors": [f"{slot.key} in layer {slot.layer}" for slot in empty if slot.layer in layers.indices],
+        "lacks tensors": [f"{entry.key} in layer {entry.layer}" for entry in empty if entry.layer in layers.indices],
         "has tensors with no place": [f"{key} in layer {layer}" for layer, key in left],
     }
     if lines := [f"{save.label} {problem}: {abridge(names)}." for problem, names in problems.items() if names]:
@@ -111,15 +113,15 @@ def _fill_entries(save: Save, model: Checkpoint, layout: Layout, slots: list[Pip
 
 def _check_shapes(model: Checkpoint, layout: Layout, filled: Filled, tp: int) -> None:
     wrong = []
-    for slot, shards in filled.items():
-        axis, needed = slot.entry.split, slot.shape
+    for entry, shards in filled.items():
+        axis, needed = entry.spec.split, entry.shape
         shape = tuple(length * tp if index == axis else length for index, length in enumerate(shards[0].shape))
         unpadded = tuple(
-            min(length, needed[index]) if slot.entry.pad and index == axis else length
+            min(length, needed[index]) if entry.spec.pad and index == axis else length
             for index, length in enumerate(shape)
         )
         if unpadded != needed:
-            wrong.append(f"{' + '.join(slot.names)} is {list(shape)} instead of {list(needed)}")
+            wrong.append(f"{' + '.join(entry.names)} is {list(shape)} instead of {list(needed)}")
     if wrong:
         raise WeightsmithError(
             f"Joined from {pluralise(tp, 'rank')} in the layout {layout.name}, {model.label} has other shapes than its "
@@ -128,24 +130,26 @@ def _check_shapes(model: Checkpoint, layout: Layout, filled: Filled, tp: int) ->
         )
 
 
-def _join_shards(save: Save, layers: Layers, slot: PipelineEntry, shards: list[Tensor]) -> list[Tensor]:
-    if slot.entry.split is not None or len(shards) == 1 or slot.is_summed:
-        if slot.entry.split is not None and slot.entry.split >= len(shards[0].shape):
-            raise WeightsmithError(f"{slot.key} in layer {slot.layer} of {save.label} has too few axes for the layout.")
-        return slot.join(shards)
-    (tensor, *replicas), (first, *others) = shards, layers.files(slot.layer)
+def _join_shards(save: Save, layers: Layers, entry: PipelineEntry, shards: list[Tensor]) -> list[Tensor]:
+    if entry.spec.split is not None or len(shards) == 1 or entry.is_summed:
+        if entry.spec.split is not None and entry.spec.split >= len(shards[0].shape):
+            raise WeightsmithError(
+                f"{entry.key} in layer {entry.layer} of {save.label} has too few axes for the layout."
+            )
+        return entry.join(shards)
+    (tensor, *replicas), (first, *others) = shards, layers.files(entry.layer)
     for name, replica in zip(others, replicas, strict=True):
         complaint = (
-            f"In {save.label}, {slot.key} differs between {first} and {name}, though every rank should hold the same. "
+            f"In {save.label}, {entry.key} differs between {first} and {name}, though every rank should hold the same. "
             "Either the files are from different saves, or the ranks drifted apart in training."
         )
         tensor = require_equal(tensor, replica, complaint)
     return [tensor]
 
 
-def _resolve_tie(save: Save, layers: Layers, model: Checkpoint, slot: PipelineEntry) -> Checkpoint:
+def _resolve_tie(save: Save, layers: Layers, model: Checkpoint, entry: PipelineEntry) -> Checkpoint:
     """Keep one of two tied copies, or untie them if the trainer may have trained them apart."""
-    name, twin, is_shared = slot.names[0], slot.entry.tied_to, slot.entry.when_tied == "shared"
+    name, twin, is_shared = entry.names[0], entry.spec.tied_to, entry.spec.when_tied == "shared"
     setting = model.files.setting(TIE_SETTING)
     if twin is None or twin not in model.tensors or not (is_shared if setting is None else setting):
         return model
@@ -156,23 +160,23 @@ def _resolve_tie(save: Save, layers: Layers, model: Checkpoint, slot: PipelineEn
         untied = replace(model, files=model.files.with_setting(TIE_SETTING, False, everywhere=True))
         return untied.with_note(f"trained apart from {twin}, so {TIE_SETTING} is now false", [name], warning=True)
     complaint = (
-        f"In {save.label}, {name} ({abridge(layers.files(slot.layer))}) differs from {twin}, to which it is tied. "
+        f"In {save.label}, {name} ({abridge(layers.files(entry.layer))}) differs from {twin}, to which it is tied. "
         f"If they were trained apart, set {TIE_SETTING} to false in {CONFIG}."
     )
     tensors[twin] = require_equal(original, copy, complaint)
     return replace(model, tensors=tensors).with_note("tied to the embedding, so stored once", [name])
 
 
-def _without_padding(model: Checkpoint, slots: list[PipelineEntry], tp: int) -> Checkpoint:
+def _without_padding(model: Checkpoint, entries: list[PipelineEntry], tp: int) -> Checkpoint:
     """Cut the rows that the layout's padding explains, but never one that has a token."""
-    axes = {slot.names[0]: slot.entry.split or 0 for slot in slots if slot.names[0] in model.tensors}
+    axes = {entry.names[0]: entry.spec.split or 0 for entry in entries if entry.names[0] in model.tensors}
     lengths = {model.tensors[name].shape[axis] for name, axis in axes.items()}
     if len(lengths) > 1:
         raise WeightsmithError(f"{model.label} has vocabularies of different sizes in {abridge(axes)}.")
-    if not lengths or (stored := lengths.pop()) == (stated := slots[0].shape[slots[0].entry.split or 0]):
+    if not lengths or (stored := lengths.pop()) == (stated := entries[0].shape[entries[0].spec.split or 0]):
         return model
     rows = stored
-    if stored == slots[0].pad(stated, tp):
+    if stored == entries[0].pad(stated, tp):
         vocabulary = read_vocabulary(model.files)
         rows = min(stored, max(stated, vocabulary.size if vocabulary else 0))
     tensors = {name: narrow(model.tensors[name], axis, 0, rows) for name, axis in axes.items()}

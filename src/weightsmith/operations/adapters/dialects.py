@@ -13,10 +13,10 @@ DIALECTS = {"huggingface": "peft", "paddle": "paddle"}
 
 class Dialect(Protocol):
     def find_base_name(self, adapter: Checkpoint) -> str | None:
-        """The folder or Hub id that the adapter says it was trained on."""
+        """Find the folder or Hub id that the adapter says it was trained on."""
 
     def as_trained(self, base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Checkpoint:
-        """The base as training saw it: after a round trip through that 4-bit type, if there is one."""
+        """Return the base as training saw it: after a round trip through that 4-bit type, if there is one."""
 
     def lower(self, adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> Patch:
         """Account for every tensor and option of the adapter, or refuse. `renames` replaces parts of its names."""

@@ -67,8 +67,8 @@ def _apply_patches(base: Checkpoint, lowered: Sequence[Lowered]) -> Checkpoint:
     tensors = dict(whole.tensors)
     usual = max((tensor for tensor in tensors.values() if tensor.is_float), key=lambda tensor: tensor.size).dtype
     new_heads = []
-    for name in dict.fromkeys(name for own in edits for name in own):
-        terms = [(one, own[name]) for one, own in zip(lowered, edits, strict=True) if name in own]
+    for name in dict.fromkeys(name for by_name in edits for name in by_name):
+        terms = [(one, by_name[name]) for one, by_name in zip(lowered, edits, strict=True) if name in by_name]
         if name in tensors and all(edit.start.shape == tensors[name].shape for _, edit in terms):
             tensors[name] = _sum_edits(name, tensors[name], terms)
         else:
@@ -76,7 +76,7 @@ def _apply_patches(base: Checkpoint, lowered: Sequence[Lowered]) -> Checkpoint:
             tensors[name] = cast(head, usual) if head.is_float else head
             new_heads.append(name)
     dropped = {name for patch in patches for name in patch.dropped}
-    if lost := sorted(name for own in edits for name in own if name in dropped):
+    if lost := sorted(name for by_name in edits for name in by_name if name in dropped):
         raise WeightsmithError(f"One adapter changes {abridge(lost)}, which another's new head supersedes.")
     settings = _merge_settings(lowered)
     result = replace(
@@ -96,21 +96,23 @@ def _without_copies(model: Checkpoint, ties: Mapping[str, str]) -> Checkpoint:
     return replace(model, tensors={name: tensor for name, tensor in tensors.items() if name not in copies})
 
 
-def _sum_edits(name: str, own: Tensor, terms: Sequence[tuple[Lowered, Edit]]) -> Tensor:
-    if not own.is_float:
-        return cast(_require_agreement(name, terms), own.dtype)
-    starts = [(to_fraction(one.weight), edit.start) for one, edit in terms if edit.start != own]
+def _sum_edits(name: str, original: Tensor, terms: Sequence[tuple[Lowered, Edit]]) -> Tensor:
+    if not original.is_float:
+        return cast(_require_agreement(name, terms), original.dtype)
+    starts = [(to_fraction(one.weight), edit.start) for one, edit in terms if edit.start != original]
     changes = [Change(one.weight * weight, plus, minus) for one, edit in terms for weight, plus, minus in edit.changes]
     if starts:
-        own = sum_weighted([(1 - sum((weight for weight, _ in starts), Fraction()), own), *starts], own.dtype)
-    return add_changes(own, changes)
+        original = sum_weighted(
+            [(1 - sum((weight for weight, _ in starts), Fraction()), original), *starts], original.dtype
+        )
+    return add_changes(original, changes)
 
 
 def _require_agreement(name: str, terms: Sequence[tuple[Lowered, Edit]]) -> Tensor:
     """Return a tensor that has no base value to weigh against, and so must be the same in all adapters."""
     (first, edit), *others = terms
-    for other, theirs in others:
-        if not are_equal(edit.result, theirs.result):
+    for other, other_edit in others:
+        if not are_equal(edit.result, other_edit.result):
             raise WeightsmithError(
                 f"{first.adapter.label} and {other.adapter.label} each bring their own {name}, "
                 "and there is no base value to add their differences to. Merge them into separate models."
@@ -134,9 +136,9 @@ def _check_each_does_something(base: Checkpoint, lowered: Sequence[Lowered]) -> 
     """Refuse an adapter that changes nothing, which the first tile of its smallest tensor usually disproves."""
 
     def is_idle(name: str, edit: Edit, patch: Patch) -> bool:
-        own = base.tensors.get(patch.ties.get(name, name))
+        original = base.tensors.get(patch.ties.get(name, name))
         with suppress(NotFiniteError):  # the engine reports it, with the tensor's name
-            return own is not None and are_equal(own, edit.result, edit.result.precision)
+            return original is not None and are_equal(original, edit.result, edit.result.precision)
         return False
 
     for adapter, _, patch in lowered if len(lowered) > 1 else ():  # alone, the engine's own check finds it
@@ -146,14 +148,14 @@ def _check_each_does_something(base: Checkpoint, lowered: Sequence[Lowered]) -> 
 
 
 def _is_merged_into(base: Checkpoint, adapter: Checkpoint) -> bool:
-    def identity(described: Mapping[str, Any]) -> Any:
+    def identify(described: Mapping[str, Any]) -> Any:
         return described.get("fingerprint") or described.get("commit")
 
-    def earlier(history: Any) -> Iterator[Any]:
+    def list_ancestors(history: Any) -> Iterator[Any]:
         if isinstance(history, dict):
-            yield identity(history)
+            yield identify(history)
             for value in history.values():
-                yield from earlier(value)
+                yield from list_ancestors(value)
 
-    own = identity(describe(adapter.history))
-    return own is not None and own in earlier(describe(base.history))
+    wanted = identify(describe(adapter.history))
+    return wanted is not None and wanted in list_ancestors(describe(base.history))

@@ -25,55 +25,54 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 
 def with_tokenizer_of(merged: Checkpoint, base: Checkpoint, adapters: Sequence[tuple[Checkpoint, float]]) -> Checkpoint:
     """Take the adapters' largest vocabulary, and the template of the first added adapter that has one."""
-    offers = {adapter: own for adapter, _ in adapters if (own := read_vocabulary(adapter.files))}
+    vocabularies = {adapter: vocabulary for adapter, _ in adapters if (vocabulary := read_vocabulary(adapter.files))}
     added = [adapter for adapter, weight in adapters if weight > 0]
-    speakers = [a for a in added if read_chat_template(a.files)] or [
-        a for a in added if select_tokenizer_files(a.files)
-    ]
-    if offers:
-        merged = _with_vocabulary(merged, base, offers)
+    template_sources = [adapter for adapter in added if read_chat_template(adapter.files)]
+    template_sources = template_sources or [adapter for adapter in added if select_tokenizer_files(adapter.files)]
+    if vocabularies:
+        merged = _with_vocabulary(merged, base, vocabularies)
     elif find_roles(merged.tensors).rows > find_roles(base.tensors).rows:
         text = "the adapter added rows but saved no tokenizer; copy in the one that it was trained with"
         merged = merged.with_note(text, warning=True)
-    return _with_chat(merged, speakers[0], speakers[1:]) if speakers else merged
+    return _with_chat(merged, template_sources[0], template_sources[1:]) if template_sources else merged
 
 
-def _with_vocabulary(merged: Checkpoint, base: Checkpoint, offers: Mapping[Checkpoint, Vocabulary]) -> Checkpoint:
-    giver, new = max(offers.items(), key=lambda offer: offer[1].size)
-    for other, vocabulary in offers.items():
+def _with_vocabulary(merged: Checkpoint, base: Checkpoint, vocabularies: Mapping[Checkpoint, Vocabulary]) -> Checkpoint:
+    source, new = max(vocabularies.items(), key=lambda item: item[1].size)
+    for other, vocabulary in vocabularies.items():
         if clashes := _list_displaced(vocabulary, new):
             raise WeightsmithError(
-                f"{giver.label} and {other.label} were trained with different tokens at the same ids: "
+                f"{source.label} and {other.label} were trained with different tokens at the same ids: "
                 f"{abridge(clashes)}. Merge them into separate models."
             )
     old = read_vocabulary(base.files) or new
     if moved := _list_displaced(old, new):
-        _check_related(merged, base, giver, old.overlap(new))
-    files = _with_tokenizer(with_ids_moved(merged.files, old, new), giver.files, agrees=not moved)
+        _check_related(merged, base, source, old.overlap(new))
+    files = _with_tokenizer(with_ids_moved(merged.files, old, new), source.files, agrees=not moved)
     if not read_chat_template(files) and (inline := base.files.json(TOKENIZER_CONFIG).get("chat_template")):
         files = files.patch(TOKENIZER_CONFIG, {"chat_template": inline})
     stops = (new.find(id, old) for id in read_stop_ids(base.files, old))
     files = with_stop_ids(files, [id for id in stops if id is not None])
     slots = (id for id, text in old.tokens.items() if new.tokens.get(id, text) != text and is_reserved(text))
-    text = f"{giver.name} has other tokens at these tokens' ids; rows keep their places, as in training"
+    text = f"{source.name} has other tokens at these tokens' ids; rows keep their places, as in training"
     return (
         replace(merged, files=files)
-        .with_note(f"tokenizer from {giver.name}")
+        .with_note(f"tokenizer from {source.name}")
         .with_note("reserved tokens renamed", (f"{old.tokens[id]} -> {new.tokens[id]}" for id in slots))
         .with_note(text, moved, warning=True)
     )
 
 
-def _with_chat(merged: Checkpoint, speaker: Checkpoint, others: Sequence[Checkpoint]) -> Checkpoint:
-    processors = {name: speaker.files[name] for name in _PROCESSOR_FILES if name in speaker.files}
-    donor, template = speaker.files, read_chat_template(speaker.files)
-    if not read_vocabulary(donor):
-        donor = select_tokenizer_files(merged.files).without([TOKENIZER_CONFIG, SPECIAL_TOKENS]).with_files(donor)
+def _with_chat(merged: Checkpoint, source: Checkpoint, others: Sequence[Checkpoint]) -> Checkpoint:
+    processors = {name: source.files[name] for name in _PROCESSOR_FILES if name in source.files}
+    files, template = source.files, read_chat_template(source.files)
+    if not read_vocabulary(files):
+        files = select_tokenizer_files(merged.files).without([TOKENIZER_CONFIG, SPECIAL_TOKENS]).with_files(files)
     differing = (other.name for other in others if read_chat_template(other.files) != template)
     return (
-        replace(merged, files=with_chat_of(merged.files.with_files(processors), donor))
-        .with_note(f"{'chat template and ' if template else ''}stop tokens from {speaker.name}")
-        .with_note(f"from {speaker.name}", processors)
+        replace(merged, files=with_chat_of(merged.files.with_files(processors), files))
+        .with_note(f"{'chat template and ' if template else ''}stop tokens from {source.name}")
+        .with_note(f"from {source.name}", processors)
         .with_note("these adapters were trained with another chat template", differing, warning=True)
     )
 
@@ -92,11 +91,7 @@ def _check_related(merged: Checkpoint, base: Checkpoint, adapter: Checkpoint, ov
         )
 
 
-def _with_tokenizer(files: SideFiles, donor: SideFiles, agrees: bool) -> SideFiles:
+def _with_tokenizer(files: SideFiles, source: SideFiles, agrees: bool) -> SideFiles:
     """Take the source's tokenizer. Where the vocabularies agree, keep the base's files that do not overrule it."""
-    stale = (
-        [TOKENIZER, *([SPECIAL_TOKENS] if TOKENIZER_CONFIG in donor else [])]
-        if agrees
-        else select_tokenizer_files(files)
-    )
-    return files.without(stale).with_files(select_tokenizer_files(donor))
+    stale = [TOKENIZER, SPECIAL_TOKENS] if TOKENIZER_CONFIG in source else [TOKENIZER]
+    return files.without(stale if agrees else select_tokenizer_files(files)).with_files(select_tokenizer_files(source))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.operations.arithmetic.linear import Term, combine, sum_weights
-from weightsmith.tokenizer.chat import read_chat_template, with_end_of_turn
+from weightsmith.tokenizer.chat import add_stop_tokens, list_stop_tokens, read_chat_template
 
 
 def calc(terms: Mapping[str, Term], files_from: str | None = None, exclude: Sequence[str] = ()) -> Checkpoint:
@@ -20,8 +20,8 @@ def calc(terms: Mapping[str, Term], files_from: str | None = None, exclude: Sequ
     chat = templated[0] if len(templated) == 1 and not read_chat_template(primary.checkpoint.files) else 0
     result, _ = combine([primary, *others], exclude, chat)
     for _, model in (others[i - 1] for i in templated if i != chat):
-        if (files := with_end_of_turn(result.files, model.files)) is not result.files:
-            result = replace(result, files=files).with_note(f"stop tokens from {model.name}")
+        files, added = add_stop_tokens(result.files, list_stop_tokens(model.files))
+        result = replace(result, files=files).with_note(f"stop tokens from {model.name}", added)
     if len(templated) > 1 and not read_chat_template(result.files):
         text = "the result has no chat template, because several added models have one; pick with --files-from"
         result = result.with_note(text, (others[i - 1].checkpoint.name for i in templated), warning=True)

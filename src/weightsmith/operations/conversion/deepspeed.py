@@ -47,11 +47,11 @@ def _with_pad_token(model: Checkpoint) -> Checkpoint:
 
 def _note_head(model: Checkpoint, layout: Layout) -> Checkpoint:
     for layer in layout.layers:
-        for key, entry in layer.tensors.items():
-            name = layer.prefix + (entry.name or [key])[0]
-            if entry.tied_to and name not in model.tensors and entry.when_tied != "omitted":
-                model = model.with_note(f"tied, so written as a copy of {entry.tied_to}", [name])
-            elif entry.tied_to and name in model.tensors and entry.when_tied == "shared":
+        for key, spec in layer.tensors.items():
+            name = layer.prefix + (spec.name or [key])[0]
+            if spec.tied_to and name not in model.tensors and spec.when_tied != "omitted":
+                model = model.with_note(f"tied, so written as a copy of {spec.tied_to}", [name])
+            elif spec.tied_to and name in model.tensors and spec.when_tied == "shared":
                 text = "not tied, so the trainer must build it with LayerSpec; TiedLayerSpec would quietly lose it"
                 model = model.with_note(text, [name], warning=True)
     return model

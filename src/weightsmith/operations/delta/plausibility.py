@@ -71,11 +71,11 @@ def _measure_medians(pairs: Iterable[tuple[Tensor, Tensor]]) -> Likeness:
     """Measure the medians, over the tensors that are not zero in both."""
     found = []
     for tensor, original in pairs:
-        own, theirs = _sample(tensor, original)
-        norms = np.linalg.norm(own), np.linalg.norm(theirs)
+        changes, values = _sample(tensor, original)
+        norms = np.linalg.norm(changes), np.linalg.norm(values)
         if norms[1] or norms[0]:
             size = norms[0] / norms[1] if norms[1] else np.inf
-            found.append((size, own @ theirs / (norms[0] * norms[1]) if all(norms) else 0.0))
+            found.append((size, changes @ values / (norms[0] * norms[1]) if all(norms) else 0.0))
     return Likeness(*np.median(np.array(found), axis=0)) if found else Likeness(0.0, 0.0)
 
 

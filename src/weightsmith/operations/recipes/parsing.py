@@ -26,7 +26,7 @@ from weightsmith.operations.recipes.templates import NAMED_TEMPLATES
 
 MOST_LAYERS = 10_000
 # Published recipes often have these where mergekit ignores them. A stray model or slice is not forgiven.
-_HOMES = {
+_MISPLACED = {
     **dict.fromkeys(PARAMETERS, "it belongs under parameters"),
     **dict.fromkeys(
         ("merge_method", "base_model", "dtype", "out_dtype", "tokenizer", "tokenizer_source", "chat_template"),
@@ -46,7 +46,9 @@ def parse_recipes(documents: Sequence[object], label: str, warnings: list[str]) 
         raise WeightsmithError(f"{label} is empty.")
     parser, counter = _RecipeParser(warnings), YamlValue(None, label).counter
     labels = [f"{label}, document {n}" for n in range(1, len(documents) + 1)] if len(documents) > 1 else [label]
-    return [parser.recipe(YamlValue(value, where, "", counter)) for value, where in zip(documents, labels, strict=True)]
+    return [
+        parser.read_recipe(YamlValue(value, where, "", counter)) for value, where in zip(documents, labels, strict=True)
+    ]
 
 
 class _RecipeParser:
@@ -57,76 +59,80 @@ class _RecipeParser:
         """Drop the keys that belong elsewhere, so that the result is the model that mergekit made."""
         if not entry.is_mapping:
             return entry
-        strays = [key for key in entry.value if key in _HOMES and key not in known]
+        strays = [key for key in entry.value if key in _MISPLACED and key not in known]
         where = f"in {entry.path}" if entry.path else "at the top level"
-        self.warnings += (f"{key} {where} has no effect, here or in mergekit: {_HOMES[key]}" for key in strays)
+        self.warnings += (f"{key} {where} has no effect, here or in mergekit: {_MISPLACED[key]}" for key in strays)
         return replace(entry, value={key: value for key, value in entry.value.items() if key not in strays})
 
-    def fields(self, entry: YamlValue, *known: str) -> dict[str, YamlValue]:
+    def read_fields(self, entry: YamlValue, *known: str) -> dict[str, YamlValue]:
         return self.drop_misplaced(entry, known).fields(*known)
 
-    def parameters(self, entry: YamlValue) -> Parameters:
+    def read_parameters(self, entry: YamlValue) -> Parameters:
         given = self.drop_misplaced(entry, PARAMETERS).mapping()
         if strays := [name for name in given if name not in PARAMETERS]:
             raise entry.error(describe_unknown(strays[0], "parameter", PARAMETERS))
         return {name: _parse_rules(name, setting) for name, setting in given.items()}
 
-    def recipe(self, entry: YamlValue) -> Recipe:
-        keys = self.fields(entry, *Recipe.__annotations__, "tokenizer_source")
+    def read_recipe(self, entry: YamlValue) -> Recipe:
+        keys = self.read_fields(entry, *Recipe.__annotations__, "tokenizer_source")
         _require_one(entry, keys, "models", "slices", "modules")
         if keys["tokenizer"] and keys["tokenizer_source"]:
             raise entry.error("give tokenizer or tokenizer_source, not both")
-        tokenizer = Tokenizer(self.tokenizer_source(keys["tokenizer_source"])) if keys["tokenizer_source"] else None
+        tokenizer = (
+            Tokenizer(self.read_tokenizer_source(keys["tokenizer_source"])) if keys["tokenizer_source"] else None
+        )
         return Recipe(
             name=keys["name"].text() if keys["name"] else None,
             merge_method=keys["merge_method"].choice("method", METHODS),
-            base_model=self.reference(keys["base_model"]) if keys["base_model"] else None,
-            models=tuple(map(self.model, keys["models"].items())),
-            slices=self.slices(keys["slices"]),
-            modules={name: self.module(module) for name, module in keys["modules"].mapping().items()},
-            parameters=self.parameters(keys["parameters"]),
+            base_model=self.read_reference(keys["base_model"]) if keys["base_model"] else None,
+            models=tuple(map(self.read_model, keys["models"].items())),
+            slices=self.read_slices(keys["slices"]),
+            modules={name: self.read_module(module) for name, module in keys["modules"].mapping().items()},
+            parameters=self.read_parameters(keys["parameters"]),
             dtype=_parse_dtype(keys["dtype"]),
             out_dtype=_parse_dtype(keys["out_dtype"]),
-            tokenizer=self.tokenizer(keys["tokenizer"]) if keys["tokenizer"] else tokenizer,
+            tokenizer=self.read_tokenizer(keys["tokenizer"]) if keys["tokenizer"] else tokenizer,
             chat_template=_parse_chat_template(keys["chat_template"]),
         )
 
-    def module(self, entry: YamlValue) -> Module:
-        keys = self.fields(entry, "models", "slices", "parameters")
+    def read_module(self, entry: YamlValue) -> Module:
+        keys = self.read_fields(entry, "models", "slices", "parameters")
         _require_one(entry, keys, "models", "slices")
-        models = tuple(map(self.model, keys["models"].items()))
-        return Module(models, self.slices(keys["slices"]), self.parameters(keys["parameters"]))
+        models = tuple(map(self.read_model, keys["models"].items()))
+        return Module(models, self.read_slices(keys["slices"]), self.read_parameters(keys["parameters"]))
 
-    def model(self, entry: YamlValue) -> InputModel:
+    def read_model(self, entry: YamlValue) -> InputModel:
         if not entry.is_mapping:
-            return InputModel(self.reference(entry))
-        keys = self.fields(entry, "model", "parameters")
-        return InputModel(self.reference(keys["model"]), None, self.parameters(keys["parameters"]))
+            return InputModel(self.read_reference(entry))
+        keys = self.read_fields(entry, "model", "parameters")
+        return InputModel(self.read_reference(keys["model"]), None, self.read_parameters(keys["parameters"]))
 
-    def slices(self, entry: YamlValue) -> tuple[OutputSlice, ...]:
+    def read_slices(self, entry: YamlValue) -> tuple[OutputSlice, ...]:
         slices, layers = [], 0
         for item in entry.items():
-            keys = self.fields(item, "sources", "base_model", "parameters", "residual_weight")
+            keys = self.read_fields(item, "sources", "base_model", "parameters", "residual_weight")
             if keys["residual_weight"]:
                 self.warnings.append("residual_weight has no effect, here or in mergekit")
-            sources = tuple(map(self.source, keys["sources"].items()))
+            sources = tuple(map(self.read_source, keys["sources"].items()))
             lengths = {len(range(*source.layer_range)) for source in sources if source.layer_range}
             if len(lengths) != 1:
                 raise item.error("a slice needs sources, all with the same number of layers")
             if (layers := layers + lengths.pop()) > MOST_LAYERS:
                 raise entry.error(f"the slices are past weightsmith's limit of {MOST_LAYERS:,} layers")
-            base = self.reference(keys["base_model"]) if keys["base_model"] else None
-            slices.append(OutputSlice(sources, base, self.parameters(keys["parameters"])))
+            base = self.read_reference(keys["base_model"]) if keys["base_model"] else None
+            slices.append(OutputSlice(sources, base, self.read_parameters(keys["parameters"])))
         return tuple(slices)
 
-    def source(self, entry: YamlValue) -> InputModel:
-        keys = self.fields(entry, "model", "layer_range", "parameters")
+    def read_source(self, entry: YamlValue) -> InputModel:
+        keys = self.read_fields(entry, "model", "layer_range", "parameters")
         bounds = [bound.integer(0, MOST_LAYERS) for bound in keys["layer_range"].items()]
         if len(bounds) != 2 or bounds[0] > bounds[1]:
             raise keys["layer_range"].error("expected [first, end], such as [0, 16]; the end is not included")
-        return InputModel(self.reference(keys["model"]), (bounds[0], bounds[1]), self.parameters(keys["parameters"]))
+        return InputModel(
+            self.read_reference(keys["model"]), (bounds[0], bounds[1]), self.read_parameters(keys["parameters"])
+        )
 
-    def reference(self, entry: YamlValue) -> ModelReference:
+    def read_reference(self, entry: YamlValue) -> ModelReference:
         if not entry.is_mapping:
             text = entry.text()
             model, plus, adapter = text.rpartition("+")
@@ -137,29 +143,29 @@ class _RecipeParser:
             self.warnings.append("override_architecture has no effect, since the tensors are listed from the files")
         return ModelReference(_parse_location(keys["model"]), _parse_location(keys["lora"]) if keys["lora"] else None)
 
-    def tokenizer(self, entry: YamlValue) -> Tokenizer:
+    def read_tokenizer(self, entry: YamlValue) -> Tokenizer:
         if not entry.is_mapping:
-            return Tokenizer(self.tokenizer_source(entry))
-        keys = self.fields(entry, "source", "tokens", "pad_to_multiple_of")
+            return Tokenizer(self.read_tokenizer_source(entry))
+        keys = self.read_fields(entry, "source", "tokens", "pad_to_multiple_of")
         multiple = keys["pad_to_multiple_of"]
         return Tokenizer(
-            self.tokenizer_source(keys["source"]) if keys["source"] else "union",
-            {text: self.token(rule) for text, rule in keys["tokens"].mapping().items()},
+            self.read_tokenizer_source(keys["source"]) if keys["source"] else "union",
+            {text: self.read_token(rule) for text, rule in keys["tokens"].mapping().items()},
             multiple.integer(1, 1 << 20) if multiple else None,
         )
 
-    def tokenizer_source(self, entry: YamlValue) -> ModelReference | Literal["union", "base"]:
+    def read_tokenizer_source(self, entry: YamlValue) -> ModelReference | Literal["union", "base"]:
         if entry.value in ("union", "base"):
             return "union" if entry.value == "union" else "base"
         if isinstance(entry.value, str):  # the oldest recipes write model:NAME
             entry = replace(entry, value=entry.value.removeprefix("model:"))
-        return self.reference(entry)
+        return self.read_reference(entry)
 
-    def token(self, entry: YamlValue) -> TokenRule:
+    def read_token(self, entry: YamlValue) -> TokenRule:
         rule = entry.fields("source", "force")
         source, force = rule["source"], bool(rule["force"]) and rule["force"].switch()
         if not (source.is_mapping and "kind" in source.value):
-            return TokenRule(TokenSource("model_token", self.reference(source)), force)
+            return TokenRule(TokenSource("model_token", self.read_reference(source)), force)
         if source.mapping()["kind"].choice("kind", ("model_token", "zero")) == "zero":
             source.fields("kind")
             return TokenRule(TokenSource("zero"), force)
@@ -168,7 +174,7 @@ class _RecipeParser:
             raise source.error("give token or token_id, not both")
         token = keys["token"].text() if keys["token"] else None
         id = keys["token_id"].integer(0, limits.TOKEN_ID.most) if keys["token_id"] else None
-        return TokenRule(TokenSource("model_token", self.reference(keys["model"]), token, id), force)
+        return TokenRule(TokenSource("model_token", self.read_reference(keys["model"]), token, id), force)
 
 
 def _require_one(entry: YamlValue, keys: dict[str, YamlValue], *names: str) -> None:

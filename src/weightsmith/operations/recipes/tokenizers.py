@@ -10,7 +10,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.naming.structure import Structure
 from weightsmith.operations.recipes.schema import Tokenizer
-from weightsmith.operations.recipes.templates import find_commonest_template, without_template
+from weightsmith.operations.recipes.templates import find_commonest_template
 from weightsmith.sidefiles import SideFiles
 from weightsmith.tokenizer.chat import read_chat_template, read_stop_ids, select_template_files, with_stop_ids
 from weightsmith.tokenizer.editing import Token, read_special_token, with_ids_moved, with_token_id, with_tokens
@@ -81,11 +81,13 @@ def require_vocabulary(model: Structure, others: Sequence[Structure]) -> Vocabul
 
 
 def _swap_tokenizer(files: SideFiles, old: Vocabulary, source: SideFiles, new: Vocabulary) -> SideFiles:
-    files = without_template(files.without(select_tokenizer_files(files)))
-    files = with_ids_moved(
-        files.with_files({**select_tokenizer_files(source), **select_template_files(source)}), old, new
-    )
+    files = without_tokenizer(files).with_files({**select_tokenizer_files(source), **select_template_files(source)})
+    files = with_ids_moved(files, old, new)
     for role in ("bos_token", "pad_token"):
         if (id := new.ids.get(read_special_token(source, role) or "")) is not None:
             files = with_token_id(files, f"{role}_id", id)
     return with_stop_ids(files, [*read_stop_ids(source, new), *read_stop_ids(files, new)])
+
+
+def without_tokenizer(files: SideFiles) -> SideFiles:
+    return files.without([*select_tokenizer_files(files), *select_template_files(files)])

@@ -34,8 +34,8 @@ class Setting(NamedTuple):
 
 def compare_settings(a: SideFiles, b: SideFiles) -> list[Setting]:
     """Compare the files that both sides have, since many formats store no config and no tokenizer."""
-    own, theirs = _read_settings(a, b), _read_settings(b, a)
-    pairs = (Setting(key, own.get(key), theirs.get(key)) for key in sorted(own.keys() | theirs.keys()))
+    in_a, in_b = _read_settings(a, b), _read_settings(b, a)
+    pairs = (Setting(key, in_a.get(key), in_b.get(key)) for key in sorted(in_a.keys() | in_b.keys()))
     return [pair for pair in pairs if pair.a != pair.b]
 
 

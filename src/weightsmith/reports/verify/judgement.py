@@ -40,11 +40,11 @@ def judge(found: Verification) -> Verification:
 def find_lost_tokens(inputs: Inputs) -> Iterator[str]:
     """Compare the tokenizers, since logits for the same ids cannot show that the ids mean other tokens."""
     reference = inputs.adapter or inputs.against
-    own, wanted = read_vocabulary(inputs.model.files), read_vocabulary(reference.files) if reference else None
-    if own and wanted and reference:
-        rows = find_roles(inputs.model.tensors).rows or own.size
+    actual, wanted = read_vocabulary(inputs.model.files), read_vocabulary(reference.files) if reference else None
+    if actual and wanted and reference:
+        rows = find_roles(inputs.model.tensors).rows or actual.size
         had_rows = inputs.reference_rows or wanted.size  # some tokenizers have tokens that never had a row
-        lost = [t for id, t in sorted(wanted.tokens.items()) if own.tokens.get(id) != t or rows <= id < had_rows]
+        lost = [t for id, t in sorted(wanted.tokens.items()) if actual.tokens.get(id) != t or rows <= id < had_rows]
         if lost:
             yield f"{pluralise(len(lost), 'token')} of {reference.name} missing or at another id: {abridge(lost)}."
 

@@ -43,12 +43,12 @@ def check_is_its_base(base: Checkpoint, adapter: Checkpoint) -> None:
             f"{adapter.label} is a PaddleNLP adapter, and {base.label} is not a PaddleNLP model. "
             "Convert the base first with `weightsmith convert --to paddle`."
         )
-    own, theirs = base.files.config, adapter.files.config
+    of_base, of_adapter = base.files.config, adapter.files.config
     refuse(
-        f"{adapter.label} was trained on a model with {key} = {theirs[key]}, and {base.label} has {own[key]}. "
+        f"{adapter.label} was trained on a model with {key} = {of_adapter[key]}, and {base.label} has {of_base[key]}. "
         "Give the right model with `base`."
         for key in (*_MUST_AGREE, "num_key_value_heads", TIE_SETTING)
-        if None not in (own.get(key), theirs.get(key)) and own[key] != theirs[key]
+        if None not in (of_base.get(key), of_adapter.get(key)) and of_base[key] != of_adapter[key]
     )
 
 
@@ -75,10 +75,10 @@ def _with_config_of(adapter: Checkpoint, base: Checkpoint) -> Checkpoint:
     """Take the adapter's config, since training may have changed settings such as the RoPE scaling."""
     if CONFIG not in adapter.files:
         return base
-    own = base.files.config or adapter.files.config
+    of_base = base.files.config or adapter.files.config
     config = {key: value for key, value in adapter.files.config.items() if key not in _STAY_THE_BASES}
-    config |= {key: own[key] for key in _STAY_THE_BASES if key in own}
-    config |= {key: own[key] for key in (QUANTISATION, TIE_SETTING) if key in own and not config.get(key)}
+    config |= {key: of_base[key] for key in _STAY_THE_BASES if key in of_base}
+    config |= {key: of_base[key] for key in (QUANTISATION, TIE_SETTING) if key in of_base and not config.get(key)}
     return replace(base, files=base.files.with_json(CONFIG, config)).with_note(f"{CONFIG} from {adapter.name}")
 
 

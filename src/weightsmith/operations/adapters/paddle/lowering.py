@@ -36,14 +36,14 @@ def lower(adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> 
     model = fuse_like(base, adapter.tensors)
     _check_places(adapter, model, factors, trained)
     kind = read_four_bit_type(base)
-    if not kind and (own_kind := read_four_bit_type(adapter)):
+    if not kind and (trained_kind := read_four_bit_type(adapter)):
         raise WeightsmithError(
-            f"{adapter.label} was trained on the base in {own_kind}, and the first adapter was not. Give "
-            f"`qlora={own_kind!r}` to round the base for all of them, or remove {QUANTISATION} from its config."
+            f"{adapter.label} was trained on the base in {trained_kind}, and the first adapter was not. Give "
+            f"`qlora={trained_kind!r}` to round the base for all of them, or remove {QUANTISATION} from its config."
         )
     layers = {
-        name: PaddleLayer(name, adapter.label, base.label, model.tensors[name], own, trained.get(name), options, kind)
-        for name, own in factors.items()
+        name: PaddleLayer(name, adapter.label, base.label, model.tensors[name], parts, trained.get(name), options, kind)
+        for name, parts in factors.items()
     }
     _check_layers(adapter, layers, trained)
     edits = {name: Edit(tensor) for name, tensor in trained.items()} | {
@@ -104,8 +104,8 @@ def _restore_layout(base: Checkpoint, model: Checkpoint, edits: dict[str, Edit])
     before = with_fused(model, select_fused(base.tensors)).tensors
     after = with_fused(replace(model, tensors={**model.tensors, **regrouped}), select_fused(base.tensors)).tensors
     moved = {
-        name: Edit(own, (Change(1.0, after[name], own),))
-        for name, own in base.tensors.items()
+        name: Edit(original, (Change(1.0, after[name], original),))
+        for name, original in base.tensors.items()
         if name not in model.tensors and after[name] != before[name]
     }
     return {name: edit for name, edit in edits.items() if name not in regrouped} | moved

@@ -48,9 +48,9 @@ def list_old_head(base: Checkpoint, mapping: KeyMapping, prefix: str, kept: Coll
 def choose_labels(head: Mapping[str, Tensor], adapter: Checkpoint, base: Checkpoint) -> dict[str, Any]:
     """Take the labels, which PEFT does not save, from a config beside the adapter or from the base's."""
     count = min((tensor.shape[0] for tensor in head.values() if len(tensor.shape) == 2), default=0)
-    own = adapter.files.config
-    settings = {key: own[key] for key in ("problem_type", "pad_token_id") if own.get(key) is not None}
-    for config in (own, base.files.config):
+    saved = adapter.files.config
+    settings = {key: saved[key] for key in ("problem_type", "pad_token_id") if saved.get(key) is not None}
+    for config in (saved, base.files.config):
         if isinstance(labels := config.get("id2label"), dict) and len(labels) == count:
             return settings | {key: config[key] for key in ("id2label", "label2id") if key in config}
     if not count:

@@ -79,8 +79,8 @@ def _translate(model: Checkpoint, rope: Callable[[Settings], Settings], dropped:
         for setting in unmatched
     )
     stated = config.get("torch_dtype") or config.get("dtype") or "float32"  # corrected when the weights are saved
-    own = {"architectures": [CLASSES[kind]], "num_key_value_heads": count_heads(model)[1], "dtype": stated}
-    return {key: value for key, value in config.items() if key not in dropped} | own | translated
+    derived = {"architectures": [CLASSES[kind]], "num_key_value_heads": count_heads(model)[1], "dtype": stated}
+    return {key: value for key, value in config.items() if key not in dropped} | derived | translated
 
 
 def _find_untranslatable(config: Settings) -> Iterator[str]:
@@ -125,9 +125,9 @@ def _rope_to_paddle(config: Settings) -> Settings:
             return plain
         if _is_llama3_rope(config, rope):
             return plain | {"rope_scaling": {name: rope[name] for name in ("rope_type", *_LLAMA3_ROPE)}}
-        for own, theirs in _SCALINGS.items():
-            if kind == theirs and config["model_type"] == "llama" and _are_positive(rope.get("factor")):
-                return plain | {"rope_scaling_type": own, "rope_scaling_factor": rope["factor"]}
+        for in_paddle, in_transformers in _SCALINGS.items():
+            if kind == in_transformers and config["model_type"] == "llama" and _are_positive(rope.get("factor")):
+                return plain | {"rope_scaling_type": in_paddle, "rope_scaling_factor": rope["factor"]}
     raise _Untranslatable(f"{key} = {rope}")
 
 
