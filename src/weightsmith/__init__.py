@@ -7,15 +7,14 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.version import __version__
 
 if TYPE_CHECKING:
-    from weightsmith.api.adapters import merge_adapter
+    from weightsmith.api.adapters import extract_adapter, merge_adapter
     from weightsmith.api.arithmetic import calc, chat_vector
     from weightsmith.api.conversion import convert
     from weightsmith.api.deltas import apply_delta, make_delta
-    from weightsmith.api.extraction import extract_adapter
-    from weightsmith.api.merging import merge, merge_recipe
     from weightsmith.api.model import Model, open
+    from weightsmith.api.recipes import merge, merge_recipe
     from weightsmith.api.reports import diff, inspect, verify
-    from weightsmith.api.vocabulary import resize_vocab
+    from weightsmith.api.resizing import resize_vocab
     from weightsmith.engine.report import Report
     from weightsmith.storage.locate import streaming
 
@@ -43,15 +42,14 @@ __all__ = [
 
 # Imported on first use, so that `weightsmith --help` does not wait for NumPy.
 _MODULES = {
-    "api.adapters": ("merge_adapter",),
+    "api.adapters": ("extract_adapter", "merge_adapter"),
     "api.arithmetic": ("calc", "chat_vector"),
     "api.conversion": ("convert",),
     "api.deltas": ("apply_delta", "make_delta"),
-    "api.extraction": ("extract_adapter",),
-    "api.merging": ("merge", "merge_recipe"),
+    "api.recipes": ("merge", "merge_recipe"),
     "api.model": ("Model", "open"),
     "api.reports": ("diff", "inspect", "verify"),
-    "api.vocabulary": ("resize_vocab",),
+    "api.resizing": ("resize_vocab",),
     "engine.report": ("Report",),
     "storage.locate": ("streaming",),
 }

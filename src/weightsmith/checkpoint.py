@@ -78,6 +78,9 @@ class Checkpoint:
             return self
         return replace(self, notes=(*self.notes, Note(text, listed, warning)))
 
+    def with_warning(self, text: str, names: Iterable[str] | None = None) -> "Checkpoint":
+        return self.with_note(text, names, warning=True)
+
     def with_step(
         self,
         operation: str,

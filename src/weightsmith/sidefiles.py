@@ -1,5 +1,6 @@
 """The files beside the weights. They stay the bytes they were unless a key has to change."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,6 +9,16 @@ from weightsmith.storage.source import Source, json_file
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+TEMPLATE_FILE = "chat_template.jinja"
+_TEMPLATE_FILES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
+_TOKENIZER_FILE = re.compile(
+    r"tokeni[sz](er|ation)[^/]*|vocab\.\w+|merges\.txt|[^/]*\.(model|tiktoken|spm|codes)"
+    rf"|{SPECIAL_TOKENS}|{ADDED_TOKENS}"
+)
 # Where composite models keep the settings of their language model.
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 
@@ -56,6 +67,14 @@ class SideFiles(Mapping[str, Source]):
         if self._config is None:
             self._config = self.json(CONFIG)
         return self._config
+
+    @property
+    def tokenizer(self) -> "SideFiles":
+        return self.without(name for name in self if not _TOKENIZER_FILE.fullmatch(name))
+
+    @property
+    def templates(self) -> "SideFiles":
+        return self.without(name for name in self if not _TEMPLATE_FILES.fullmatch(name))
 
     def setting(self, key: str) -> Any:
         """Return the language model's value for a config key, or None."""

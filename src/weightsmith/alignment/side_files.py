@@ -6,7 +6,7 @@ from dataclasses import replace
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.naming.structure import Structure
 from weightsmith.storage.locate import WEIGHTS_SUFFIXES
-from weightsmith.tokenizer.vocabulary import Vocabulary, read_vocabulary, select_tokenizer_files
+from weightsmith.tokenizer.vocabulary import Vocabulary, read_vocabulary
 
 # Settings that change what the same weights compute, or what their outputs mean.
 _SHAPING_SETTINGS = (
@@ -27,12 +27,12 @@ def find_vocabulary(model: Structure, others: Sequence[Structure]) -> Vocabulary
 def borrow_tokenizer(models: Sequence[Structure]) -> Checkpoint:
     """Return the first model, with another's tokenizer if it has none, and a note that says whose files it has."""
     primary = models[0].checkpoint
-    source = next((model for model in _list_alike(models[0], models) if select_tokenizer_files(model.files)), primary)
+    source = next((model for model in _list_alike(models[0], models) if model.files.tokenizer), primary)
     if not primary.files:
         return primary
     if source is primary:
         return primary.with_note(f"config and tokenizer from {primary.name}")
-    result = replace(primary, files=primary.files.with_files(select_tokenizer_files(source.files)))
+    result = replace(primary, files=primary.files.with_files(source.files.tokenizer))
     return result.with_note(f"config from {primary.name}, which has no tokenizer; tokenizer from {source.name}")
 
 
@@ -46,7 +46,7 @@ def warn_of_other_settings(result: Checkpoint, primary: Checkpoint, other: Check
 
     text = f"{other.name} has other settings than {primary.name}, whose config is kept"
     result = replace(result, notes=(*result.notes, *other.notes))
-    result = result.with_note(text, filter(differs, _SHAPING_SETTINGS), warning=True)
+    result = result.with_warning(text, filter(differs, _SHAPING_SETTINGS))
     modules = (name for name in kept if name.endswith(WEIGHTS_SUFFIXES) and name in lost)
     text = f"weights in subfolders differ in {other.name} but are not merged; those of {primary.name} are kept"
-    return result.with_note(text, (n for n in modules if kept[n].contents() != lost[n].contents()), warning=True)
+    return result.with_warning(text, (n for n in modules if kept[n].contents() != lost[n].contents()))

@@ -102,9 +102,7 @@ def align_tokens(
         .with_note("tokens appended with the rows of the model that added them", (t.text for t in appended.values()))
         .with_note(f"the chat template's tokens take the rows of {chat.name}", new.select(for_chat))
         .with_note("reserved tokens renamed", (f"{old.tokens[id]} -> {token.text}" for id, token in renamed.items()))
-        .with_note(
-            f"tokens left out, since the tokenizer of {primary.name} cannot produce them", left_out, warning=True
-        )
+        .with_warning(f"tokens left out, since the tokenizer of {primary.name} cannot produce them", left_out)
     )
     return result, TokenAlignment(maps, shared, owners)
 

@@ -1,12 +1,14 @@
-"""Merging adapters."""
+"""Merging adapters, and extracting one from a fine-tune."""
 
 from collections.abc import Mapping, Sequence
 
+from weightsmith.api.arithmetic import as_list
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.operations.adapters.dialects import import_dialect
 from weightsmith.operations.adapters.merging import merge_adapters
+from weightsmith.operations.extraction import lora
 
 
 def merge_adapter(
@@ -39,3 +41,11 @@ def _open_named_base(adapters: Sequence[Checkpoint]) -> Checkpoint:
     except WeightsmithError as error:
         raise WeightsmithError(f"{error}\nThat is the base that the adapter names. Give another with `base`.") from None
     return base.with_note(f"the base is {base.name}, which the adapter names")
+
+
+def extract_adapter(tuned: ModelLike, *, base: ModelLike, rank: int, exclude: Sequence[str] = ()) -> Model:
+    """Find the PEFT LoRA of this rank that is nearest to `tuned - base`. What is not a linear layer is saved whole.
+
+    The report of `save` tells how much of the change it captures. Tensors that match `exclude` are left out.
+    """
+    return to_model(lora.extract_adapter(to_checkpoint(tuned), to_checkpoint(base), rank, as_list(exclude)))

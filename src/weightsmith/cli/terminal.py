@@ -2,11 +2,13 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
 from weightsmith.errors import escape
+
+WIDEST_PADDING = 80  # one very long name must not push every other row off the screen
 
 
 def show(text: str) -> None:
@@ -41,3 +43,15 @@ def show_progress(verb: str, quiet: bool) -> Iterator[Callable[[int, int], None]
     ) as bar:
         task = bar.add_task(verb, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def show_table(rows: Iterable[Sequence[str]], *, numbers_from: int | None = None) -> None:
+    """Print the rows and an empty line. The columns from `numbers_from` on are aligned to the right."""
+    cells = [list(map(escape, row)) for row in rows]
+    widths = [min(max(map(len, column)), WIDEST_PADDING) for column in zip(*cells, strict=True)]
+    left = len(widths) if numbers_from is None else numbers_from
+    for row in cells:
+        padded = (cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        show("  ".join(padded).rstrip())
+    if cells:
+        show("")

@@ -13,9 +13,9 @@ from weightsmith.formats.quantised import dequantise
 from weightsmith.history import Origin, list_origins
 from weightsmith.naming.matching import without_wrappers
 from weightsmith.naming.tying import without_shared_head
-from weightsmith.sidefiles import CONFIG
+from weightsmith.sidefiles import CONFIG, TOKENIZER_CONFIG
 from weightsmith.storage.locate import locate
-from weightsmith.tokenizer.vocabulary import TOKENIZER_CONFIG, VOCABULARY_FILES
+from weightsmith.tokenizer.vocabulary import VOCABULARY_FILES
 
 Location = str | os.PathLike[str]
 

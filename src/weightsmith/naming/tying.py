@@ -145,12 +145,11 @@ def resolve_weight_tying(checkpoint: Checkpoint) -> Checkpoint:
     if config.get("is_encoder_decoder") or any(map(Architecture(config).is_shared, checkpoint.tensors)):
         # The setting also scales T5's logits and ties encoders to decoders and Zamba's blocks, so it has to stay.
         text = "the head now differs from the embedding; transformers 5 loads it, but 4 would tie them again"
-        return checkpoint.with_note(text, [roles.head], warning=True)
+        return checkpoint.with_warning(text, [roles.head])
     files = checkpoint.files.with_setting(TIE_SETTING, False, everywhere=True)
     untied = replace(checkpoint, tensors=_with_both_biases(checkpoint.tensors, roles.head), files=files)
-    return untied.with_note(
-        f"stored apart, with {TIE_SETTING} false, since it differs from the embedding", [roles.head]
-    )
+    text = f"stored apart, with {TIE_SETTING} false, since it differs from the embedding"
+    return untied.with_note(text, [roles.head])
 
 
 def _with_both_biases(tensors: Mapping[str, Tensor], head: str) -> Mapping[str, Tensor]:

@@ -6,50 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from weightsmith.alignment.row_map import RowMap, check_rows_can_move
-from weightsmith.checkpoint import Checkpoint, Kind
+from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.roles import find_roles
-from weightsmith.sidefiles import SideFiles
+from weightsmith.sidefiles import SPECIAL_TOKENS, TOKENIZER_CONFIG, SideFiles
 from weightsmith.tensors.statistics import repeat_mean
 from weightsmith.tensors.views import take
+from weightsmith.tokenizer import editing
 from weightsmith.tokenizer.chat import read_chat_template, with_chat_of
-from weightsmith.tokenizer.editing import (
-    Token,
-    read_special_token,
-    with_ids_moved,
-    with_special_token,
-    with_token_id,
-    with_tokens,
-)
-from weightsmith.tokenizer.vocabulary import (
-    SPECIAL_TOKENS,
-    TOKENIZER_CONFIG,
-    Vocabulary,
-    check_ids_are_listed,
-    read_token_flags,
-    read_vocabulary,
-    select_tokenizer_files,
-)
-
-
-def resize_vocab(
-    model: Checkpoint,
-    tokenizer: Checkpoint | None = None,
-    add_tokens: Sequence[str] = (),
-    pad_to_multiple: int = 1,
-    pad_token: str | None = None,
-) -> Checkpoint:
-    result = grow_vocabulary(
-        model.expect(Kind.WEIGHTS), tokenizer.files if tokenizer else None, add_tokens, pad_to_multiple, pad_token
-    )
-    if result.tensors == model.tensors and result.files == model.files:
-        raise WeightsmithError(
-            f"Nothing would change: {model.label} already has a row for each token. "
-            "Ask for more with `add_tokens`, `tokenizer` or `pad_to_multiple`."
-        )
-    parameters = {"add_tokens": list(add_tokens), "pad_to_multiple": pad_to_multiple, "pad_token": pad_token}
-    inputs = {"model": model} | ({"tokenizer": tokenizer} if tokenizer else {})
-    return result.with_step("resize-vocab", parameters, inputs)
+from weightsmith.tokenizer.vocabulary import Vocabulary, check_ids_are_listed, read_token_flags, read_vocabulary
 
 
 def grow_vocabulary(
@@ -80,34 +45,34 @@ def grow_vocabulary(
         check_rows_can_move(model)
     files = files.with_vocab_size(roles.rows, size)
     result = replace(model, tensors=tensors, files=files)
-    fresh = new.select(~rows.present) if new else []
-    return result.with_note(
+    result = result.with_note(
         f"resized from {roles.rows:,} to {size:,} rows", roles.token_axes if size != roles.rows else []
-    ).with_note("new tokens start at the mean row", fresh)
+    )
+    return result.with_note("new tokens start at the mean row", new.select(~rows.present) if new else [])
 
 
 def _with_tokenizer(model: Checkpoint, old: Vocabulary | None, tokenizer: SideFiles) -> SideFiles:
     if not (new := read_vocabulary(tokenizer)):
         raise WeightsmithError("The folder given as the tokenizer has no tokenizer.json or other vocabulary file.")
     check_ids_are_listed(tokenizer)
-    files = model.files.without(select_tokenizer_files(model.files))
+    files = model.files.without(model.files.tokenizer)
     if TOKENIZER_CONFIG not in tokenizer:  # a bare tokenizer.json does not say which token is BOS or EOS
         settings = SideFiles(
             {name: model.files[name] for name in (TOKENIZER_CONFIG, SPECIAL_TOKENS) if name in model.files}
         )
         files = files.with_files(settings.patch(TOKENIZER_CONFIG, {}, remove=["added_tokens_decoder"]))
-    files = files.with_files(select_tokenizer_files(tokenizer))
+    files = files.with_files(tokenizer.tokenizer)
     if old:
         if lost := [text for id, text in old.tokens.items() if new.find(id, old) is None]:
             raise WeightsmithError(
                 f"The new tokenizer lacks tokens of {model.label}: {abridge(lost)}. resize-vocab only grows a "
                 "vocabulary; give a tokenizer that extends the model's."
             )
-        files = with_ids_moved(files, old, new)
-    if (pad := read_special_token(tokenizer, "pad_token")) in new.ids and pad != read_special_token(
+        files = editing.with_ids_moved(files, old, new)
+    if (pad := editing.read_special_token(tokenizer, "pad_token")) in new.ids and pad != editing.read_special_token(
         model.files, "pad_token"
     ):
-        files = with_token_id(files, "pad_token_id", new.ids[pad])
+        files = editing.with_token_id(files, "pad_token_id", new.ids[pad])
     keeps_template = read_chat_template(model.files) and not read_chat_template(tokenizer)
     return with_chat_of(files, model.files if keeps_template else tokenizer)
 
@@ -120,8 +85,10 @@ def _with_added(files: SideFiles, add_tokens: Sequence[str], pad_token: str | No
         raise WeightsmithError(f"{label} has no tokenizer to add tokens to. Give one with `tokenizer`.")
     absent = [text for text in wanted if text not in vocabulary.ids]
     ids = vocabulary.ids | {text: id for id, text in enumerate(absent, vocabulary.size)}
-    tokens = {ids[text]: Token(text, read_token_flags({"special": text == pad_token})) for text in absent}
-    files = with_tokens(files, vocabulary, tokens)
+    tokens = {ids[text]: editing.Token(text, read_token_flags({"special": text == pad_token})) for text in absent}
+    files = editing.with_tokens(files, vocabulary, tokens)
     if pad_token:
-        files = with_token_id(with_special_token(files, "pad_token", pad_token), "pad_token_id", ids[pad_token])
+        files = editing.with_token_id(
+            editing.with_special_token(files, "pad_token", pad_token), "pad_token_id", ids[pad_token]
+        )
     return files

@@ -1,22 +1,15 @@
 """Chat templates and stop tokens, and moving them from one model to another."""
 
 import json
-import re
 from collections.abc import Iterable
 from typing import Any
 
 from weightsmith.errors import WeightsmithError, abridge
-from weightsmith.sidefiles import GENERATION_CONFIG, SideFiles
+from weightsmith.sidefiles import GENERATION_CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG, SideFiles
 from weightsmith.tokenizer.editing import Token, read_special_token, with_special_token, with_token_id, with_tokens
-from weightsmith.tokenizer.vocabulary import TOKENIZER_CONFIG, Vocabulary, read_vocabulary
+from weightsmith.tokenizer.vocabulary import Vocabulary, read_vocabulary
 
-TEMPLATE_FILE = "chat_template.jinja"
-_TEMPLATE_FILES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
-
-
-def select_template_files(files: SideFiles) -> SideFiles:
-    return SideFiles({name: file for name, file in files.items() if _TEMPLATE_FILES.fullmatch(name)})
 
 
 def read_chat_template(files: SideFiles) -> str | None:
@@ -87,7 +80,7 @@ def with_template_of(files: SideFiles, source: SideFiles) -> SideFiles:
     settings = {key: value for key, value in files.json(TOKENIZER_CONFIG).items() if key != "chat_template"}
     if inline := source.json(TOKENIZER_CONFIG).get("chat_template"):
         settings["chat_template"] = inline
-    files = files.without(select_template_files(files)).with_files(select_template_files(source))
+    files = files.without(files.templates).with_files(source.templates)
     return files.with_json(TOKENIZER_CONFIG, settings)
 
 

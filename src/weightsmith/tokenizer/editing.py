@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG, SideFiles
-from weightsmith.storage.source import memory_file
-from weightsmith.tokenizer.vocabulary import (
+from weightsmith.sidefiles import (
     ADDED_TOKENS,
-    SENTENCEPIECE_FILES,
+    CONFIG,
+    GENERATION_CONFIG,
     SPECIAL_TOKENS,
     TOKENIZER,
     TOKENIZER_CONFIG,
-    Vocabulary,
+    SideFiles,
 )
+from weightsmith.storage.source import memory_file
+from weightsmith.tokenizer.vocabulary import SENTENCEPIECE_FILES, Vocabulary
 
 _ID_KEYS = ("_token_id", "_token_ids", "_token_index", "suppress_tokens", "bad_words_ids")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from weightsmith import limits
 from weightsmith.errors import WeightsmithError
+from weightsmith.sidefiles import TOKENIZER
 from weightsmith.storage.source import Source, memory_file
-from weightsmith.tokenizer.vocabulary import TOKENIZER
 
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"

@@ -13,19 +13,11 @@ import xxhash
 
 from weightsmith import limits
 from weightsmith.errors import WeightsmithError, abridge
-from weightsmith.sidefiles import SideFiles
+from weightsmith.sidefiles import ADDED_TOKENS, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, SideFiles
 
-TOKENIZER = "tokenizer.json"
-TOKENIZER_CONFIG = "tokenizer_config.json"
-SPECIAL_TOKENS = "special_tokens_map.json"
-ADDED_TOKENS = "added_tokens.json"
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
 VOCABULARY_FILES = (TOKENIZER, *SENTENCEPIECE_FILES, "vocab.json", "vocab.txt")  # in order of authority
 
-_TOKENIZER_FILE = re.compile(
-    r"tokeni[sz](er|ation)[^/]*|vocab\.\w+|merges\.txt|[^/]*\.(model|tiktoken|spm|codes)"
-    rf"|{SPECIAL_TOKENS}|{ADDED_TOKENS}"
-)
 _RESERVED = re.compile(
     r"[<\[].*(reserved|unused|extra|placeholder|dummy|(control|special|pad)_?\d).*[>\]]", re.IGNORECASE
 )
@@ -79,10 +71,6 @@ def is_reserved(text: str) -> bool:
 
 def read_token_flags(given: Mapping[str, Any]) -> dict[str, bool]:
     return {flag: bool(given.get(flag)) for flag in _FLAGS}
-
-
-def select_tokenizer_files(files: SideFiles) -> SideFiles:
-    return SideFiles({name: file for name, file in files.items() if _TOKENIZER_FILE.fullmatch(name)})
 
 
 _parsed: "WeakValueDictionary[bytes, Vocabulary]" = WeakValueDictionary()

@@ -5,8 +5,7 @@ from typer import Argument, Exit, Option
 
 import weightsmith as ws
 from weightsmith.cli.summary import format_note
-from weightsmith.cli.tables import show_table
-from weightsmith.cli.terminal import say, show, show_json, show_progress
+from weightsmith.cli.terminal import say, show, show_json, show_progress, show_table
 from weightsmith.errors import abridge, escape
 from weightsmith.reports.folding import fold_names
 from weightsmith.reports.wording import cosine, figure, percent, setting

@@ -6,8 +6,7 @@ from typer import Argument, Option
 
 import weightsmith as ws
 from weightsmith.cli.summary import format_note
-from weightsmith.cli.tables import show_table
-from weightsmith.cli.terminal import show, show_json
+from weightsmith.cli.terminal import show, show_json, show_table
 from weightsmith.errors import abridge, escape, format_size, pluralise
 from weightsmith.reports.wording import amount, percent, setting
 

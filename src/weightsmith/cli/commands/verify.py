@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 import weightsmith as ws
-from weightsmith.cli.tables import show_table
-from weightsmith.cli.terminal import say, show, show_json
+from weightsmith.cli.terminal import say, show, show_json, show_table
 from weightsmith.errors import escape, pluralise
 from weightsmith.reports.wording import figure, percent, setting
 

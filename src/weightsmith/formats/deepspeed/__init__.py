@@ -1,7 +1,7 @@
 """DeepSpeed's checkpoints. Pipeline and ZeRO saves open under the model's own names; pipeline ones are written."""
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.formats.deepspeed.files import find_save, recognises
+from weightsmith.formats.deepspeed.saves import find_save, recognises
 from weightsmith.formats.folders import Request
 from weightsmith.formats.output import OutputFile
 

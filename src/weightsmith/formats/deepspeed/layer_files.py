@@ -4,15 +4,7 @@ from dataclasses import dataclass
 
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.containers.detect import read_weights_file
-from weightsmith.formats.deepspeed.files import (
-    LAYER,
-    MODEL_STATES,
-    Save,
-    name_layer_file,
-    name_rank_file,
-    read_count,
-    read_tp,
-)
+from weightsmith.formats.deepspeed import saves
 from weightsmith.naming.buffers import is_stale_buffer
 from weightsmith.tensors.tensor import Tensor
 
@@ -26,19 +18,19 @@ class Layers:
     absent_metadata: list[str]
 
     def files(self, layer: int) -> list[str]:
-        return [name_layer_file(layer, rank) for rank in self.ranks]
+        return [saves.name_layer_file(layer, rank) for rank in self.ranks]
 
 
-def read_layers(save: Save) -> Layers:
-    found = save.match(LAYER)
+def read_layers(save: saves.Save) -> Layers:
+    found = save.match(saves.LAYER)
     plain, ranked = ([match for match in found if bool(match["rank"]) == style] for style in (False, True))
     if plain and ranked:
         raise WeightsmithError(
             f"{save.label} mixes the files of two saves, such as {plain[0][0]} and {ranked[0][0]}. Remove one kind."
         )
-    first = next((save.load(match[0]) for match in save.match(MODEL_STATES)), {})
-    tp = max(read_tp(first, save.label), *(int(match["rank"] or 0) + 1 for match in found))
-    metadata = map(name_rank_file, range(read_count(first, "mp_world_size", save.label)))
+    first = next((save.load(match[0]) for match in save.match(saves.MODEL_STATES)), {})
+    tp = max(saves.read_tp(first, save.label), *(int(match["rank"] or 0) + 1 for match in found))
+    metadata = map(saves.name_rank_file, range(saves.read_count(first, "mp_world_size", save.label)))
     present, indices = set(save.names), {int(match["layer"]) for match in found}
     layers = Layers({}, indices, [*range(tp)] if ranked else [None], [], [n for n in metadata if n not in present])
     for layer in sorted(indices):

@@ -6,18 +6,12 @@ from pathlib import Path
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, pluralise, refuse
-from weightsmith.formats.deepspeed.files import Save, with_rows_stated
 from weightsmith.formats.deepspeed.layer_files import Layers, read_layers
+from weightsmith.formats.deepspeed.saves import Save, with_rows_stated
 from weightsmith.formats.record import RECORD, check_record, read_metadata
 from weightsmith.kernels.dtypes import have_same_bits
+from weightsmith.naming.pipeline_layouts import schema
 from weightsmith.naming.pipeline_layouts.entries import PipelineEntry, check_divisible, find_missing, list_entries
-from weightsmith.naming.pipeline_layouts.schema import (
-    Layout,
-    choose_layout,
-    read_built_in_layouts,
-    read_layout,
-    with_layout,
-)
 from weightsmith.naming.pipeline_layouts.sizes import Sizes
 from weightsmith.naming.tying import TIE_SETTING, may_tie
 from weightsmith.sidefiles import CONFIG
@@ -45,37 +39,35 @@ def read(save: Save) -> Checkpoint:
         for entry, shards in filled.items()
         for name, tensor in zip(entry.names, _join_shards(save, layers, entry, shards), strict=True)
     }
-    model = with_layout(replace(model, tensors=tensors), layout)
+    model = schema.with_layout(replace(model, tensors=tensors), layout)
     model = (
         model.with_note(f"read a pipeline checkpoint in the layout {layout.name}, with tp={tp}")
         .with_note("dropped, as stale derived buffers or not tensors", layers.dropped)
-        .with_note("missing from the save, though the weights are whole", layers.absent_metadata, warning=True)
+        .with_warning("missing from the save, though the weights are whole", layers.absent_metadata)
     )
     for entry in filled:
         model = _resolve_tie(save, layers, model, entry)
     if has_config:
         return _without_padding(model, [entry for entry in filled if entry.spec.pad], tp)
-    return model.with_note(
-        f"with no {CONFIG}, shapes are unchecked and padding stays; give --config MODEL", warning=True
-    )
+    return model.with_warning(f"with no {CONFIG}, shapes are unchecked and padding stays; give --config MODEL")
 
 
-def _choose_layout(save: Save, model: Checkpoint, layers: Layers) -> Layout:
+def _choose_layout(save: Save, model: Checkpoint, layers: Layers) -> schema.Layout:
     if save.request.layout is not None:
-        return read_layout(save.request.layout)
+        return schema.read_layout(save.request.layout)
     config = model.files.get(CONFIG)
     beside = Path(config.path).with_name(RECORD) if isinstance(config, LocalFile) else None
     if not model.pipeline and beside and beside.is_file():
         # A config brings its layout along, since the built-in one may accept the same shards and join them wrongly.
         model = replace(model, pipeline=read_metadata(check_record(open_local_file(beside).json(), str(beside)))[1])
     if CONFIG in model.files or model.pipeline:
-        return choose_layout(model)
-    if layout := next((layout for layout in read_built_in_layouts() if _count_blocks(layers, layout)), None):
+        return schema.choose_layout(model)
+    if layout := next((layout for layout in schema.read_built_in_layouts() if _count_blocks(layers, layout)), None):
         return layout
     raise WeightsmithError(f"{save.label} has the keys of no built-in layout. Give `layout=FILE` and `config=MODEL`.")
 
 
-def _count_blocks(layers: Layers, layout: Layout) -> int:
+def _count_blocks(layers: Layers, layout: schema.Layout) -> int:
     """Count how many layers have the keys of the layout's block."""
     needed = [
         (key, *spec.formerly)
@@ -87,7 +79,7 @@ def _count_blocks(layers: Layers, layout: Layout) -> int:
 
 
 def _fill_entries(
-    save: Save, model: Checkpoint, layout: Layout, entries: list[PipelineEntry], layers: Layers
+    save: Save, model: Checkpoint, layout: schema.Layout, entries: list[PipelineEntry], layers: Layers
 ) -> Filled:
     left, filled = dict(layers.shards), {}
     for entry in entries:
@@ -111,7 +103,7 @@ def _fill_entries(
     return filled
 
 
-def _check_shapes(model: Checkpoint, layout: Layout, filled: Filled, tp: int) -> None:
+def _check_shapes(model: Checkpoint, layout: schema.Layout, filled: Filled, tp: int) -> None:
     wrong = []
     for entry, shards in filled.items():
         axis, needed = entry.spec.split, entry.shape
@@ -158,7 +150,7 @@ def _resolve_tie(save: Save, layers: Layers, model: Checkpoint, entry: PipelineE
     probe = next(copy.tiles())  # training changes nearly every value, and `require_equal` checks the rest
     if not is_shared and not have_same_bits(copy.read(probe), original.read(probe)):
         untied = replace(model, files=model.files.with_setting(TIE_SETTING, False, everywhere=True))
-        return untied.with_note(f"trained apart from {twin}, so {TIE_SETTING} is now false", [name], warning=True)
+        return untied.with_warning(f"trained apart from {twin}, so {TIE_SETTING} is now false", [name])
     complaint = (
         f"In {save.label}, {name} ({abridge(layers.files(entry.layer))}) differs from {twin}, to which it is tied. "
         f"If they were trained apart, set {TIE_SETTING} to false in {CONFIG}."

@@ -3,7 +3,7 @@
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.torch_writer import TorchFile
-from weightsmith.formats.deepspeed.files import LATEST, name_layer_file, name_rank_file
+from weightsmith.formats.deepspeed.saves import LATEST, name_layer_file, name_rank_file
 from weightsmith.formats.output import CopiedFile, OutputFile
 from weightsmith.naming.pipeline_layouts.entries import place_tensors
 from weightsmith.naming.pipeline_layouts.schema import choose_layout

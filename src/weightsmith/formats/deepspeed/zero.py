@@ -8,16 +8,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, pluralise
 from weightsmith.formats.containers.contents import are_counts
 from weightsmith.formats.containers.pickles import Opaque
-from weightsmith.formats.deepspeed.files import (
-    MODEL_STATES,
-    OPTIMIZER_STATES,
-    RANKS,
-    Save,
-    name_rank_file,
-    read_count,
-    read_tp,
-    with_rows_stated,
-)
+from weightsmith.formats.deepspeed import saves
 from weightsmith.formats.deepspeed.gaps import compare_with_config
 from weightsmith.kernels.dtypes import FLOAT32
 from weightsmith.naming.roles import find_roles
@@ -29,7 +20,7 @@ States = Mapping[Any, Any]
 Named = Iterator[tuple[str, Tensor]]
 
 
-def read(save: Save) -> Checkpoint:
+def read(save: saves.Save) -> Checkpoint:
     try:
         return _read(save)
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -38,19 +29,17 @@ def read(save: Save) -> Checkpoint:
         ) from None
 
 
-def _read(save: Save) -> Checkpoint:
-    is_stage_3 = any(match["data"] for match in save.match(MODEL_STATES))
-    (model,) = _load_all(save, [_name_stage_3_file(0) if is_stage_3 else name_rank_file(0)])
+def _read(save: saves.Save) -> Checkpoint:
+    is_stage_3 = any(match["data"] for match in save.match(saves.MODEL_STATES))
+    (model,) = _load_all(save, [_name_stage_3_file(0) if is_stage_3 else saves.name_rank_file(0)])
     _check_whole_model(save, model)
     tensors = {name: tensor for name, tensor in model["module"].items() if isinstance(tensor, Tensor)}
     shared = dict(model.get("shared_params") or {})
     # Excluding a frozen tensor removes only its first name, so a tied embedding lives on in the head.
     tensors |= {twin: tensors[name] for name, twin in shared.items() if name in tensors and twin not in tensors}
-    if not is_stage_3 and not save.match(OPTIMIZER_STATES):
+    if not is_stage_3 and not save.match(saves.OPTIMIZER_STATES):
         text = "the save has no optimizer files, so these are the weights in the training dtype, not the masters"
-        return _to_checkpoint(save, tensors, model, {}).with_note(
-            text, None if model.get("param_shapes") else [], warning=True
-        )
+        return _to_checkpoint(save, tensors, model, {}).with_warning(text, None if model.get("param_shapes") else [])
     optimizers = _load_optimizers(save, model)
     if is_stage_3:
         models = [model, *_load_all(save, [_name_stage_3_file(rank) for rank in range(1, len(optimizers))])]
@@ -78,13 +67,13 @@ def _read(save: Save) -> Checkpoint:
     return checkpoint.with_note("frozen, so kept as they were stored", kept)
 
 
-def _to_checkpoint(save: Save, tensors: Mapping[str, Tensor], model: States, optimizer: States) -> Checkpoint:
+def _to_checkpoint(save: saves.Save, tensors: Mapping[str, Tensor], model: States, optimizer: States) -> Checkpoint:
     if not all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in tensors.items()):
         raise TypeError
-    checkpoint = compare_with_config(with_rows_stated(save.to_checkpoint(tensors), find_roles(tensors).rows))
+    checkpoint = compare_with_config(saves.with_rows_stated(save.to_checkpoint(tensors), find_roles(tensors).rows))
     if _read_stage(model, optimizer) in (2, 3) and model.get("frozen_param_shapes", {}) is None:  # always so below 2
         text = "the save was made with exclude_frozen_parameters, so it lacks any tensor that was frozen"
-        return checkpoint.with_note(text, warning=True)
+        return checkpoint.with_warning(text)
     return checkpoint
 
 
@@ -97,20 +86,20 @@ def _read_stage(model: States, optimizer: States) -> Any:
 
 
 def _name_stage_3_file(rank: int) -> str:
-    return f"zero_pp_rank_{rank}_{name_rank_file(0)}"
+    return f"zero_pp_rank_{rank}_{saves.name_rank_file(0)}"
 
 
-def _load_all(save: Save, names: list[str]) -> list[dict[Any, Any]]:
+def _load_all(save: saves.Save, names: list[str]) -> list[dict[Any, Any]]:
     if missing := sorted(set(names) - set(save.names)):
         raise save.make_missing_error(missing)
     return [save.load(name) for name in names]
 
 
-def _check_whole_model(save: Save, model: States) -> None:
+def _check_whole_model(save: saves.Save, model: States) -> None:
     if model.get("module") is None:
         raise WeightsmithError(f"{save.label} is a pipeline checkpoint without its layer_*-model_states.pt files.")
-    degree = max(read_count(model, "mp_world_size", save.label), read_tp(model, save.label))
-    has_other_ranks = any(int(match["rank"]) for match in save.match(MODEL_STATES))
+    degree = max(saves.read_count(model, "mp_world_size", save.label), saves.read_tp(model, save.label))
+    has_other_ranks = any(int(match["rank"]) for match in save.match(saves.MODEL_STATES))
     if degree > 1 or has_other_ranks or model.get("ds_autoep_layers") or model.get("autoep_layers"):
         raise WeightsmithError(
             f"{save.label} was saved with tensor or expert parallelism and no pipeline, which weightsmith does not "
@@ -118,11 +107,11 @@ def _check_whole_model(save: Save, model: States) -> None:
         )
 
 
-def _load_optimizers(save: Save, model: States) -> list[States]:
-    found = save.match(OPTIMIZER_STATES)
+def _load_optimizers(save: saves.Save, model: States) -> list[States]:
+    found = save.match(saves.OPTIMIZER_STATES)
     stated = save.load(found[0][0])["optimizer_state_dict"]["partition_count"] if found else model["dp_world_size"]
     ranks = max(stated) if isinstance(stated, list) else stated
-    RANKS.check(ranks, save.label)
+    saves.RANKS.check(ranks, save.label)
     prefix = (found and found[0]["prefix"]) or ""
     names = [f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks)]
     if stale := sorted({match[0] for match in found} - set(names)):

@@ -53,7 +53,7 @@ def merge_adapters(
     result = with_rows_for_all_tokens(result, base)
     inputs = {"base": base} | {f"adapter{i}" if i > 1 else "adapter": a for i, a in enumerate(adapters, 1)}
     repeated = (adapter.name for adapter in adapters if _is_merged_into(base, adapter))
-    result = result.with_note(f"{base.name} has these adapters merged into it already", repeated, warning=True)
+    result = result.with_warning(f"{base.name} has these adapters merged into it already", repeated)
     parameters = {"weights": list(weights), "rename": dict(renames), "qlora": qlora}
     checks = SaveChecks(trained.tensors, trained.label)
     return replace(result, verbatim=False).with_step("merge-adapter", parameters, inputs, checks)

@@ -49,7 +49,7 @@ def resize_to_adapters(base: Checkpoint, edits: Sequence[Edits]) -> tuple[Checkp
     result = replace(base, tensors=tensors, files=base.files.with_vocab_size(roles.rows, size))
     result = result.with_note(f"resized from {roles.rows:,} to the adapter's {size:,} rows", roles.token_axes)
     text = "the adapter did not save these, so new rows are the mean row"
-    return result.with_note(text, guessed, warning=True), resized
+    return result.with_warning(text, guessed), resized
 
 
 def _resize(tensor: Tensor, axis: int, fill: Tensor) -> Tensor:
@@ -69,5 +69,5 @@ def with_rows_for_all_tokens(merged: Checkpoint, base: Checkpoint) -> Checkpoint
         )
     if lacking := [text for id, text in beyond.items() if not old or id not in old.tokens]:
         text = "the adapter's tokenizer has tokens for which it saved no rows, so they are untrained"
-        return grow_vocabulary(merged).with_note(text, lacking, warning=True)
+        return grow_vocabulary(merged).with_warning(text, lacking)
     return merged

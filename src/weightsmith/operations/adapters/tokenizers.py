@@ -7,18 +7,10 @@ from weightsmith.alignment.tokens import LEAST_OVERLAP
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.roles import find_roles
-from weightsmith.sidefiles import SideFiles
+from weightsmith.sidefiles import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, SideFiles
 from weightsmith.tokenizer.chat import read_chat_template, read_stop_ids, with_chat_of, with_stop_ids
 from weightsmith.tokenizer.editing import with_ids_moved
-from weightsmith.tokenizer.vocabulary import (
-    SPECIAL_TOKENS,
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    Vocabulary,
-    is_reserved,
-    read_vocabulary,
-    select_tokenizer_files,
-)
+from weightsmith.tokenizer.vocabulary import Vocabulary, is_reserved, read_vocabulary
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
@@ -28,12 +20,12 @@ def with_tokenizer_of(merged: Checkpoint, base: Checkpoint, adapters: Sequence[t
     vocabularies = {adapter: vocabulary for adapter, _ in adapters if (vocabulary := read_vocabulary(adapter.files))}
     added = [adapter for adapter, weight in adapters if weight > 0]
     template_sources = [adapter for adapter in added if read_chat_template(adapter.files)]
-    template_sources = template_sources or [adapter for adapter in added if select_tokenizer_files(adapter.files)]
+    template_sources = template_sources or [adapter for adapter in added if adapter.files.tokenizer]
     if vocabularies:
         merged = _with_vocabulary(merged, base, vocabularies)
     elif find_roles(merged.tensors).rows > find_roles(base.tensors).rows:
         text = "the adapter added rows but saved no tokenizer; copy in the one that it was trained with"
-        merged = merged.with_note(text, warning=True)
+        merged = merged.with_warning(text)
     return _with_chat(merged, template_sources[0], template_sources[1:]) if template_sources else merged
 
 
@@ -59,7 +51,7 @@ def _with_vocabulary(merged: Checkpoint, base: Checkpoint, vocabularies: Mapping
         replace(merged, files=files)
         .with_note(f"tokenizer from {source.name}")
         .with_note("reserved tokens renamed", (f"{old.tokens[id]} -> {new.tokens[id]}" for id in slots))
-        .with_note(text, moved, warning=True)
+        .with_warning(text, moved)
     )
 
 
@@ -67,13 +59,13 @@ def _with_chat(merged: Checkpoint, source: Checkpoint, others: Sequence[Checkpoi
     processors = {name: source.files[name] for name in _PROCESSOR_FILES if name in source.files}
     files, template = source.files, read_chat_template(source.files)
     if not read_vocabulary(files):
-        files = select_tokenizer_files(merged.files).without([TOKENIZER_CONFIG, SPECIAL_TOKENS]).with_files(files)
+        files = merged.files.tokenizer.without([TOKENIZER_CONFIG, SPECIAL_TOKENS]).with_files(files)
     differing = (other.name for other in others if read_chat_template(other.files) != template)
     return (
         replace(merged, files=with_chat_of(merged.files.with_files(processors), files))
         .with_note(f"{'chat template and ' if template else ''}stop tokens from {source.name}")
         .with_note(f"from {source.name}", processors)
-        .with_note("these adapters were trained with another chat template", differing, warning=True)
+        .with_warning("these adapters were trained with another chat template", differing)
     )
 
 
@@ -94,4 +86,4 @@ def _check_related(merged: Checkpoint, base: Checkpoint, adapter: Checkpoint, ov
 def _with_tokenizer(files: SideFiles, source: SideFiles, agrees: bool) -> SideFiles:
     """Take the source's tokenizer. Where the vocabularies agree, keep the base's files that do not overrule it."""
     stale = [TOKENIZER, SPECIAL_TOKENS] if TOKENIZER_CONFIG in source else [TOKENIZER]
-    return files.without(stale if agrees else select_tokenizer_files(files)).with_files(select_tokenizer_files(source))
+    return files.without(stale if agrees else files.tokenizer).with_files(source.tokenizer)

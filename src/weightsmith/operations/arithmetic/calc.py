@@ -24,11 +24,10 @@ def calc(terms: Mapping[str, Term], files_from: str | None = None, exclude: Sequ
         result = replace(result, files=files).with_note(f"stop tokens from {model.name}", added)
     if len(templated) > 1 and not read_chat_template(result.files):
         text = "the result has no chat template, because several added models have one; pick with --files-from"
-        result = result.with_note(text, (others[i - 1].checkpoint.name for i in templated), warning=True)
+        result = result.with_warning(text, (others[i - 1].checkpoint.name for i in templated))
     if (total := sum_weights(terms.values())) not in (0, 1):
-        result = result.with_note(
+        result = result.with_warning(
             f"the models' coefficients sum to {float(total):g}, not 1, so every weight is scaled by about that much",
-            warning=True,
         )
     coefficients = {name: float(term.weight) for name, term in terms.items()}
     parameters = {"coefficients": coefficients, "files_from": first, "exclude": list(exclude)}

@@ -34,9 +34,9 @@ def chat_vector(
             "with these excluded the end-of-turn token may be untrained, and the model may never stop; "
             "--chat-token-rows takes the chat model's rows for the template's special tokens"
         )
-        result = result.with_note(text, kept, warning=True)
+        result = result.with_warning(text, kept)
     if chat.files and not read_chat_template(chat.files):
         swapped = f", but {base.name} has one. Are --chat and --base swapped?" if read_chat_template(base.files) else ""
-        result = result.with_note(f"{chat.name} has no chat template{swapped}", warning=True)
+        result = result.with_warning(f"{chat.name} has no chat template{swapped}")
     parameters = {"scale": scale, "exclude": list(exclude), "chat_token_rows": chat_token_rows}
     return result.with_step("chat-vector", parameters, inputs, SaveChecks(subject.tensors, subject.label))

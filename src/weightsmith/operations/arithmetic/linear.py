@@ -61,7 +61,7 @@ def combine(
         result = replace(result, files=with_chat_of(result.files, chat.files)).with_note(f"{given} from {chat.name}")
         if read_chat_template(chat.files) and "vision_config" in primary.files.config.keys() - chat.files.config.keys():
             text = f"{primary.name} takes images, but the chat template of {chat.name} has no place for them"
-            result = result.with_note(text, warning=True)
+            result = result.with_warning(text)
     for other in others:
         result = warn_of_other_settings(result, primary, other)
     return resolve_weight_tying(result), [name for name in line_up.token_axes if name in excluded]

@@ -53,5 +53,5 @@ def _note_head(model: Checkpoint, layout: Layout) -> Checkpoint:
                 model = model.with_note(f"tied, so written as a copy of {spec.tied_to}", [name])
             elif spec.tied_to and name in model.tensors and spec.when_tied == "shared":
                 text = "not tied, so the trainer must build it with LayerSpec; TiedLayerSpec would quietly lose it"
-                model = model.with_note(text, [name], warning=True)
+                model = model.with_warning(text, [name])
     return model

@@ -25,7 +25,6 @@ from weightsmith.tensors.stored import zeros
 from weightsmith.tensors.sums import Change, add_changes
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import cast
-from weightsmith.tokenizer.vocabulary import select_tokenizer_files
 
 
 def apply(base: Checkpoint, delta: Checkpoint, subtracted_twice: bool | None) -> Checkpoint:
@@ -36,7 +35,7 @@ def apply(base: Checkpoint, delta: Checkpoint, subtracted_twice: bool | None) ->
         )
     else:
         text = f"{delta.name} carries no hashes, so a wrong base of the same shape, or damage, would go unnoticed"
-        result = delta.with_note(text, warning=True)
+        result = delta.with_warning(text)
         if delta.kind is Kind.WEIGHTS:
             result = undo_double_subtraction(base, check_plausible(base, result), subtracted_twice)
         else:  # `calc` subtracts the rows of equal tokens, and keeps whole those that only one model has
@@ -61,12 +60,12 @@ def _with_side_files(delta: Checkpoint, base: Checkpoint) -> Checkpoint:
     is_resized = bool(rows and base_rows) and rows != base_rows
     if CONFIG not in delta.files:
         borrowed = base.files.with_vocab_size(base_rows, rows) if is_resized else base.files
-        borrowed = borrowed.without(select_tokenizer_files(borrowed) if select_tokenizer_files(delta.files) else ())
+        borrowed = borrowed.without(borrowed.tokenizer if delta.files.tokenizer else ())
     else:
-        borrowed = SideFiles() if select_tokenizer_files(delta.files) else select_tokenizer_files(base.files)
+        borrowed = SideFiles() if delta.files.tokenizer else base.files.tokenizer
     borrowed = borrowed.without(delta.files)
     text = f"from {base.name}, since {delta.name} has none"
-    if is_short := is_resized and bool(select_tokenizer_files(borrowed)):
+    if is_short := is_resized and bool(borrowed.tokenizer):
         text += f" (made for {base_rows:,} rows, and the result has {rows:,})"
     delta = delta.with_note(f"side files from {delta.name}", delta.files).with_note(text, borrowed, warning=is_short)
     return replace(delta, files=delta.files.with_files(borrowed))

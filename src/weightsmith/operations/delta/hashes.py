@@ -74,7 +74,7 @@ class HashChecks:
             else:
                 tensors[name] = self._check(tensor, signature, self._describe_damage(f"{name} does not match its hash"))
         text = f"not checked for damage, since {self._delta.name} has no hashes for these as they are stored"
-        return replace(self._delta, tensors=tensors).with_note(text, unchecked, warning=True)
+        return replace(self._delta, tensors=tensors).with_warning(text, unchecked)
 
     def check_original(self, name: str, found: Tensor | None) -> Tensor | None:
         """Wrap what the base has for a tensor of the delta, or return None if the delta holds it whole."""

@@ -51,10 +51,10 @@ def check_plausible(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
         )
     if size > SUSPICIOUS:
         text = f"the values in {delta.name} are {size:.0%} of the base's, which is large for a delta; is it one?"
-        delta = delta.with_note(text, warning=True)
+        delta = delta.with_warning(text)
     settings = {key: (base.files.setting(key), delta.files.setting(key)) for key in _UNCHANGED_BY_TUNING}
     differing = (f"{key} ({was} against {now})" for key, (was, now) in settings.items() if was and now and was != now)
-    return delta.with_note(f"{base.name} may be the wrong base, since its settings differ", differing, warning=True)
+    return delta.with_warning(f"{base.name} may be the wrong base, since its settings differ", differing)
 
 
 def cancels(change: Tensor, original: Tensor) -> bool:

@@ -60,10 +60,10 @@ def make(base: Checkpoint, target: Checkpoint, dtype: DType | None = None) -> Ch
     text = "differences are rounded, so applying them does not restore every bit; --format exact does"
     delta = replace(delta, delta=info, pipeline=None).with_note(text)
     if whole or target_rows != base_rows:
-        delta = delta.with_note("FastChat's script cannot apply a delta with new tensors or rows", warning=True)
+        delta = delta.with_warning("FastChat's script cannot apply a delta with new tensors or rows")
     elif Structure(delta).ties.implied_head or line_up.models[1].ties.implied_head:
         text = "FastChat's script adds twice to tied embeddings, so this delta needs `weightsmith delta apply`"
-        delta = delta.with_note(text, warning=True)
+        delta = delta.with_warning(text)
     parameters = {"format": "additive", "dtype": None if dtype is None else dtype.name}
     return delta.with_step("delta make", parameters, {"target": target, "base": base})
 

@@ -18,8 +18,6 @@ from weightsmith.sidefiles import GENERATION_CONFIG, SideFiles
 from weightsmith.tensors.mixtures import subtract
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import concatenate, narrow, reshape, transpose
-from weightsmith.tokenizer.chat import select_template_files
-from weightsmith.tokenizer.vocabulary import select_tokenizer_files
 
 # Matrices whose modules are not linear layers: tables to look up in, and the routers of experts.
 _NOT_LINEAR = re.compile(r"\w*emb(ed(ding)?s?)?(_(?!out)\w+)?|wpe|wte|shared|\w*_bias|gate|router|\w*norm\w*")
@@ -47,7 +45,7 @@ def extract_adapter(tuned: Checkpoint, base: Checkpoint, rank: int, exclude: Seq
         **lora.build_settings(),
     }
     carried = {name: file for name, file in tuned.files.items() if name == GENERATION_CONFIG}
-    files = SideFiles({**select_tokenizer_files(tuned.files), **select_template_files(tuned.files), **carried})
+    files = SideFiles({**tuned.files.tokenizer, **tuned.files.templates, **carried})
     tensors = {f"base_model.model.{name}": tensor for name, tensor in lora.tensors.items()}
     findings = (Captured(rank, tuple(lora.energies)),) if lora.energies else ()
     resized = [name for name, pair in pairs.items() if pair.base.shape != pair.tuned.shape]

@@ -53,7 +53,7 @@ class Chain:
             )
         result = self._run(finals[0], ())
         unused = (name for name, recipe in self.named.items() if name not in self._results and recipe is not finals[0])
-        return result.with_note("documents that the result does not use", unused, warning=True)
+        return result.with_warning("documents that the result does not use", unused)
 
     def public_name(self, reference: ModelReference) -> str:
         locations = filter(None, (reference.location, reference.adapter))

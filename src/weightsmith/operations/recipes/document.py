@@ -93,9 +93,5 @@ def _warn_of_unused(result: Checkpoint, recipe: Recipe, placements: Sequence[Pla
         on_base = (given.parameters for p in placements for given in p.group.inputs if given.model is p.group.base)
         unused += [f"{name} on the base_model" for names in on_base for name in names if name in method.per_model]
     names = {name for placement in placements for name in (placement.name, *placement.names)}
-    result = result.with_note(
-        f"parameters with no effect on {recipe.merge_method}", dict.fromkeys(unused), warning=True
-    )
-    return result.with_note(
-        "filters that match no tensor", dict.fromkeys(find_unused_filters(recipe, names)), warning=True
-    )
+    result = result.with_warning(f"parameters with no effect on {recipe.merge_method}", dict.fromkeys(unused))
+    return result.with_warning("filters that match no tensor", dict.fromkeys(find_unused_filters(recipe, names)))

@@ -4,18 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.operations.methods.table import METHODS, Defaults
-from weightsmith.operations.recipes.schema import (
-    Gradient,
-    InputModel,
-    Module,
-    OutputSlice,
-    Parameters,
-    Recipe,
-    find_all,
-)
+from weightsmith.operations.recipes import schema
 
 
-def resolve_parameters(defaults: Defaults, levels: Sequence[Parameters], tensor: str, depth: float) -> dict[str, float]:
+def resolve_parameters(
+    defaults: Defaults, levels: Sequence[schema.Parameters], tensor: str, depth: float
+) -> dict[str, float]:
     """Find each value in the innermost level that gives one. `depth` is 0 at the first layer and 1 at the last."""
     values, names = {}, _list_aliases(tensor)
     for name, default in defaults.items():
@@ -29,7 +23,7 @@ def resolve_parameters(defaults: Defaults, levels: Sequence[Parameters], tensor:
     return values
 
 
-def _matches(rule: Gradient, names: Collection[str]) -> bool:
+def _matches(rule: schema.Gradient, names: Collection[str]) -> bool:
     return rule.filter is None or any(rule.filter in alias for alias in names)
 
 
@@ -39,20 +33,27 @@ def _interpolate(points: Sequence[float], depth: float) -> float:
     return float(here + share * (points[int(index) + 1] - here) if share else here)
 
 
-def find_unused_parameters(recipe: Recipe) -> Iterator[str]:
+def find_unused_parameters(recipe: schema.Recipe) -> Iterator[str]:
     method = METHODS[recipe.merge_method]
-    for holder in (recipe, *recipe.modules.values(), *find_all(OutputSlice, recipe), *find_all(InputModel, recipe)):
-        assert isinstance(holder, Recipe | Module | OutputSlice | InputModel)
+    for holder in (
+        recipe,
+        *recipe.modules.values(),
+        *schema.find_all(schema.OutputSlice, recipe),
+        *schema.find_all(schema.InputModel, recipe),
+    ):
+        assert isinstance(holder, schema.Recipe | schema.Module | schema.OutputSlice | schema.InputModel)
         for name in holder.parameters:
             if name not in method.per_model and name not in method.shared:
                 yield name
-            elif name in method.shared and isinstance(holder, InputModel):
+            elif name in method.shared and isinstance(holder, schema.InputModel):
                 yield f"{name} on a single model"
 
 
-def find_unused_filters(recipe: Recipe, tensors: Collection[str]) -> Iterator[str]:
+def find_unused_filters(recipe: schema.Recipe, tensors: Collection[str]) -> Iterator[str]:
     names = {alias for name in tensors for alias in _list_aliases(name)}
-    return (rule.filter for rule in find_all(Gradient, recipe) if rule.filter and not _matches(rule, names))
+    return (
+        rule.filter for rule in schema.find_all(schema.Gradient, recipe) if rule.filter and not _matches(rule, names)
+    )
 
 
 def _list_aliases(name: str) -> tuple[str, str]:

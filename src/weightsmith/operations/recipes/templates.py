@@ -6,17 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.sidefiles import SideFiles
+from weightsmith.sidefiles import TEMPLATE_FILE, SideFiles
 from weightsmith.storage.source import memory_file
-from weightsmith.tokenizer.chat import (
-    TEMPLATE_FILE,
-    add_stop_tokens,
-    list_chat_tokens,
-    list_stop_tokens,
-    read_chat_template,
-    with_chat_of,
-    with_template_of,
-)
+from weightsmith.tokenizer import chat
 from weightsmith.tokenizer.vocabulary import read_vocabulary
 
 
@@ -74,7 +66,7 @@ NAMED_TEMPLATES = {
 
 def find_commonest_template(models: Sequence[Checkpoint]) -> Checkpoint | None:
     """Find the first model that has the template which most have."""
-    templates = {model: text for model in models if (text := read_chat_template(model.files))}
+    templates = {model: text for model in models if (text := chat.read_chat_template(model.files))}
     counts = Counter(templates.values())
     return max(templates, key=lambda model: counts[templates[model]], default=None)
 
@@ -85,30 +77,29 @@ def with_template(result: Checkpoint, wanted: str | None, models: Sequence[Check
     if wanted not in (None, "auto"):
         named = NAMED_TEMPLATES.get(wanted)
         source = SideFiles({TEMPLATE_FILE: memory_file(TEMPLATE_FILE, str(named or wanted).encode(errors="replace"))})
-        result = replace(result, files=with_template_of(result.files, source)).with_note(
-            "chat template from the recipe"
-        )
+        files = chat.with_template_of(result.files, source)
+        result = replace(result, files=files).with_note("chat template from the recipe")
         stops = [named.end_of_turn] if named and named.end_of_turn else []
-        result = result.with_note(
-            _LACKING, (t for t in stops if not vocabulary or t not in vocabulary.ids), warning=True
-        )
-    elif wanted or not read_chat_template(result.files):
+        result = result.with_warning(_LACKING, (t for t in stops if not vocabulary or t not in vocabulary.ids))
+    elif wanted or not chat.read_chat_template(result.files):
         result = _with_commonest(result, models, insist=bool(wanted))
     for model in models:  # a base often has the template, but not the stop token that its fine-tunes learnt
         if other := read_vocabulary(model.files):
-            stops += [token for token in list_stop_tokens(model.files) if token in other.added]
-    files, added = add_stop_tokens(result.files, stops)
+            stops += [token for token in chat.list_stop_tokens(model.files) if token in other.added]
+    files, added = chat.add_stop_tokens(result.files, stops)
     return replace(result, files=files).with_note("stop tokens added, since the chat template uses them", added)
 
 
 def _with_commonest(result: Checkpoint, models: Sequence[Checkpoint], insist: bool) -> Checkpoint:
     if not (source := find_commonest_template(models)):
-        return result.with_note("chat_template is auto, but no model has one", warning=True) if insist else result
+        return result.with_warning("chat_template is auto, but no model has one") if insist else result
     kept, other = read_vocabulary(result.files), read_vocabulary(source.files)
-    if not (kept and other and (lacking := [t for t in list_chat_tokens(source.files, other) if t not in kept.ids])):
-        files = with_chat_of(result.files, source.files)
+    if not (
+        kept and other and (lacking := [t for t in chat.list_chat_tokens(source.files, other) if t not in kept.ids])
+    ):
+        files = chat.with_chat_of(result.files, source.files)
         return replace(result, files=files).with_note(f"chat template and stop tokens from {source.name}")
     if not insist:
-        return result.with_note(f"the result has no chat template, since {_LACKING}", lacking, warning=True)
-    result = replace(result, files=with_template_of(result.files, source.files))
-    return result.with_note(f"chat template from {source.name}").with_note(_LACKING, lacking, warning=True)
+        return result.with_warning(f"the result has no chat template, since {_LACKING}", lacking)
+    result = replace(result, files=chat.with_template_of(result.files, source.files))
+    return result.with_note(f"chat template from {source.name}").with_warning(_LACKING, lacking)

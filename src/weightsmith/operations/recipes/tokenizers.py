@@ -12,15 +12,9 @@ from weightsmith.naming.structure import Structure
 from weightsmith.operations.recipes.schema import Tokenizer
 from weightsmith.operations.recipes.templates import find_commonest_template
 from weightsmith.sidefiles import SideFiles
-from weightsmith.tokenizer.chat import read_chat_template, read_stop_ids, select_template_files, with_stop_ids
+from weightsmith.tokenizer.chat import read_chat_template, read_stop_ids, with_stop_ids
 from weightsmith.tokenizer.editing import Token, read_special_token, with_ids_moved, with_token_id, with_tokens
-from weightsmith.tokenizer.vocabulary import (
-    Vocabulary,
-    is_reserved,
-    read_token_flags,
-    read_vocabulary,
-    select_tokenizer_files,
-)
+from weightsmith.tokenizer.vocabulary import Vocabulary, is_reserved, read_token_flags, read_vocabulary
 
 
 def keep_tokenizer(
@@ -46,7 +40,7 @@ def keep_tokenizer(
     result = replace(primary, files=aligned.files)
     result = result.with_note("tokens added for the chat template", [text for text in new.added if text not in old.ids])
     text = "tokens left out, which `tokenizer_source: union` would keep"
-    return result.with_note(text, lost, warning=True), alignment.maps
+    return result.with_warning(text, lost), alignment.maps
 
 
 def build_tokenizer(
@@ -81,7 +75,7 @@ def require_vocabulary(model: Structure, others: Sequence[Structure]) -> Vocabul
 
 
 def _swap_tokenizer(files: SideFiles, old: Vocabulary, source: SideFiles, new: Vocabulary) -> SideFiles:
-    files = without_tokenizer(files).with_files({**select_tokenizer_files(source), **select_template_files(source)})
+    files = without_tokenizer(files).with_files({**source.tokenizer, **source.templates})
     files = with_ids_moved(files, old, new)
     for role in ("bos_token", "pad_token"):
         if (id := new.ids.get(read_special_token(source, role) or "")) is not None:
@@ -90,4 +84,4 @@ def _swap_tokenizer(files: SideFiles, old: Vocabulary, source: SideFiles, new: V
 
 
 def without_tokenizer(files: SideFiles) -> SideFiles:
-    return files.without([*select_tokenizer_files(files), *select_template_files(files)])
+    return files.without([*files.tokenizer, *files.templates])

@@ -20,7 +20,7 @@ from weightsmith.tensors.boxes import extent
 from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.tensor import TILE, Tensor
 from weightsmith.tensors.views import take
-from weightsmith.tokenizer.vocabulary import read_vocabulary, select_tokenizer_files
+from weightsmith.tokenizer.vocabulary import read_vocabulary
 
 
 def compare(
@@ -56,7 +56,7 @@ def _note_gaps(a: Checkpoint, b: Checkpoint) -> Iterator[Note]:
         yield Note(f"A is recorded as {a.kind.value} and B as {b.kind.value}")
     for side, files, other in (("A", a.files, b.files), ("B", b.files, a.files)):
         lacking = [name for name in SETTINGS_FILES if name in other and name not in files]
-        lacking += ["a tokenizer"] if select_tokenizer_files(other) and not select_tokenizer_files(files) else []
+        lacking += ["a tokenizer"] if other.tokenizer and not files.tokenizer else []
         if lacking:
             yield Note(f"not compared, since {side} lacks them", tuple(lacking))
 

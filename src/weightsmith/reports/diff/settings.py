@@ -9,7 +9,6 @@ from weightsmith.naming.paddle import ADAPTER_CONFIGS
 from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG, SideFiles
 from weightsmith.tokenizer.chat import read_chat_template
 from weightsmith.tokenizer.editing import read_special_token
-from weightsmith.tokenizer.vocabulary import select_tokenizer_files
 
 SETTINGS_FILES = {
     CONFIG: "",
@@ -45,7 +44,7 @@ def _read_settings(files: SideFiles, other: SideFiles) -> dict[str, Any]:
         if name in files and name in other:
             # Python reads Infinity and NaN, which strict JSON lacks and which need not equal themselves.
             settings |= _flatten(json.loads(json.dumps(files.json(name)), parse_constant=str), prefix)
-    if select_tokenizer_files(files) and select_tokenizer_files(other):
+    if files.tokenizer and other.tokenizer:
         settings["tokenizer.chat_template"] = read_chat_template(files)
         settings |= {
             f"tokenizer.{role}_token": read_special_token(files, f"{role}_token") for role in ("bos", "eos", "pad")

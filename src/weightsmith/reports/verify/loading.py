@@ -12,7 +12,6 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.history import list_origins
 from weightsmith.reports.verify.inputs import count_adapter_rows
-from weightsmith.tokenizer.vocabulary import select_tokenizer_files
 
 NO_CODE = {"trust_remote_code": False, "local_files_only": True}
 
@@ -83,7 +82,7 @@ def load_model(checkpoint: Checkpoint, dtype: str, like: Any) -> tuple[Any, dict
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
-    if not select_tokenizer_files(checkpoint.files):
+    if not checkpoint.files.tokenizer:
         return None
     with explain_errors(f"transformers cannot load the tokenizer of {checkpoint.label}"):
         return transformers.AutoTokenizer.from_pretrained(locate_folder(checkpoint), **NO_CODE)

@@ -12,9 +12,9 @@ from weightsmith.naming.matching import rename_tensors
 from weightsmith.naming.paddle import fuse_like, is_tied, select_fused, with_fused
 from weightsmith.naming.roles import find_roles
 from weightsmith.operations.adapters.edits import Edit, Patch
+from weightsmith.operations.adapters.paddle.adapted_layer import PaddleLayer, merge_layer
 from weightsmith.operations.adapters.paddle.base import QUANTISATION, check_is_its_base, read_four_bit_type
 from weightsmith.operations.adapters.paddle.config import read_config
-from weightsmith.operations.adapters.paddle.layers import PaddleLayer, merge_layer
 from weightsmith.tensors.sums import Change
 from weightsmith.tensors.tensor import Tensor
 

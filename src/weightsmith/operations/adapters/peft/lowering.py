@@ -9,18 +9,13 @@ from weightsmith.formats.quantised.four_bit import is_four_bit
 from weightsmith.history import Note
 from weightsmith.naming.layers import is_numbered
 from weightsmith.operations.adapters.edits import Patch
+from weightsmith.operations.adapters.peft import tuners
+from weightsmith.operations.adapters.peft.adapted_layer import MisfitError, PeftLayer
 from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.operations.adapters.peft.heads import USUAL_HEADS
 from weightsmith.operations.adapters.peft.keys import Keys
-from weightsmith.operations.adapters.peft.layers import MisfitError, PeftLayer
 from weightsmith.operations.adapters.peft.target import Target
 from weightsmith.operations.adapters.peft.target_parameters import edit_parameters, list_target_parameters
-from weightsmith.operations.adapters.peft.tuners import (
-    choose_tuner,
-    compute_lora_scale,
-    generate_vera_projections,
-    vera,
-)
 from weightsmith.tensors.products import multiply_factors, swap_last_axes
 from weightsmith.tensors.spectra import compute_leading_qr
 from weightsmith.tensors.tensor import Tensor
@@ -38,14 +33,14 @@ def lower(adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> 
 class _Lowering:
     def __init__(self, adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> None:
         self.config = PeftConfig(adapter)
-        self.method = choose_tuner(self.config)
+        self.method = tuners.choose_tuner(self.config)
         self.keys = Keys(adapter, self.method.parts.split(), [*self.config.names("modules_to_save"), *USUAL_HEADS])
         self.target = Target(adapter, base, self.config, self.keys, renames)
         self.shared = self.keys.shared
 
     def patch(self) -> Patch:
         keys, target = self.keys, self.target
-        if self.method.edit is vera and not self.shared and not self.config.get("save_projection", bool, True):
+        if self.method.edit is tuners.vera and not self.shared and not self.config.get("save_projection", bool, True):
             self.shared = self.regenerate_projections()
         steps = (
             (self.overwrite, keys.overwritten),
@@ -96,7 +91,7 @@ class _Lowering:
         else:
             turned = swap_last_axes if self.is_transposed(module) else lambda tensor: tensor
             start = turned(multiply_factors(*compute_leading_qr(turned(edit.result), rank)))
-            edit = edit.add(-compute_lora_scale(self.config, module, rank), start)
+            edit = edit.add(-tuners.compute_lora_scale(self.config, module, rank), start)
         self.target.set(name, edit, with_ties=True)
 
     def set_token_rows(self, module: str) -> None:
@@ -154,6 +149,6 @@ class _Lowering:
         ranks = {t.size for w in self.keys.layers.values() for t in [w[0].get("vera_lambda_d")] if t}
         if ranks != {self.config.number("r", 256)}:
             raise WeightsmithError(f'{self.config.label} gives another "r" than the adapter\'s tensors have.')
-        return generate_vera_projections(
+        return tuners.generate_vera_projections(
             self.config, max(shape[0] for shape in shapes), max(shape[1] for shape in shapes)
         )

@@ -17,9 +17,9 @@ from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import may_tie
 from weightsmith.operations.adapters.edits import Edit, Patch
 from weightsmith.operations.adapters.peft import heads
+from weightsmith.operations.adapters.peft.adapted_layer import MisfitError
 from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.operations.adapters.peft.keys import Keys
-from weightsmith.operations.adapters.peft.layers import MisfitError
 from weightsmith.operations.adapters.peft.module_matching import AdapterModule, match_modules
 from weightsmith.operations.adapters.peft.target_parameters import list_target_parameters
 from weightsmith.tensors.sums import Change

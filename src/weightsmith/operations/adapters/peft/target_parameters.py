@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from itertools import permutations
 
 from weightsmith.operations.adapters.edits import Edit
+from weightsmith.operations.adapters.peft.adapted_layer import MisfitError
 from weightsmith.operations.adapters.peft.config import PeftConfig
-from weightsmith.operations.adapters.peft.layers import MisfitError
 from weightsmith.operations.adapters.peft.tuners import compute_lora_scale
 from weightsmith.tensors.products import multiply_factors, swap_last_axes
 from weightsmith.tensors.tensor import Tensor

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.operations.adapters.peft.adapted_layer import MisfitError, PeftLayer, as_matrix, multiply
 from weightsmith.operations.adapters.peft.config import WITH_PEFT, PeftConfig
-from weightsmith.operations.adapters.peft.layers import MisfitError, PeftLayer, as_matrix, multiply
 from weightsmith.tensors.products import kronecker, multiply_elements, multiply_factors, swap_last_axes
 from weightsmith.tensors.stored import constant
 from weightsmith.tensors.tensor import Tensor

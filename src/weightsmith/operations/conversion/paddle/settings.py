@@ -145,5 +145,5 @@ def _warn_of_window(model: Checkpoint) -> Checkpoint:
     window = config.get("sliding_window", 4096)
     if window and (config["model_type"] == "mistral" or config.get("use_sliding_window")):
         text = f"PaddleNLP ignores sliding_window and transformers obeys it, so they differ past {window} tokens"
-        return model.with_note(text, warning=True)
+        return model.with_warning(text)
     return model

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.sidefiles import SideFiles
-from weightsmith.tokenizer.chat import TEMPLATE_FILE, read_chat_template, select_template_files
+from weightsmith.sidefiles import TEMPLATE_FILE, TOKENIZER, TOKENIZER_CONFIG, SideFiles
+from weightsmith.tokenizer.chat import read_chat_template
 from weightsmith.tokenizer.llama3 import build_llama3_tokenizer
-from weightsmith.tokenizer.vocabulary import TOKENIZER, TOKENIZER_CONFIG
 
 PADDLE_PIECES, PIECES = "sentencepiece.bpe.model", "tokenizer.model"
 PADDLE_TEMPLATE = "chat_template.json"  # in parts (system, conversation, query), not one Jinja text
@@ -35,13 +34,13 @@ def from_paddle(model: Checkpoint) -> Checkpoint:
         lost.append(f"chat_template in {TOKENIZER_CONFIG}")
     model = replace(model, files=files.without(lost).with_json(TOKENIZER_CONFIG, settings))
     text = f"left out, since transformers cannot read this kind of template; write a {TEMPLATE_FILE}"
-    return model.with_note(text, lost, warning=True)
+    return model.with_warning(text, lost)
 
 
 def to_paddle(model: Checkpoint) -> Checkpoint:
     files = model.files
     settings = files.json(TOKENIZER_CONFIG)
-    if templates := select_template_files(files):  # PaddleNLP looks only in the settings
+    if templates := files.templates:  # PaddleNLP looks only in the settings
         if not isinstance(settings.get("chat_template"), list) and (template := read_chat_template(files)):
             settings["chat_template"] = template
         files = files.without(templates)

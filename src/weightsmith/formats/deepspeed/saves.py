@@ -130,7 +130,7 @@ def with_rows_stated(model: Checkpoint, rows: int) -> Checkpoint:
     if not isinstance(stated, int) or stated >= rows:
         return model
     text = f"vocab_size is now {rows:,}, as in the save, instead of {stated:,}; check that the tokenizer fits"
-    return replace(model, files=model.files.with_vocab_size(stated, rows)).with_note(text, warning=True)
+    return replace(model, files=model.files.with_vocab_size(stated, rows)).with_warning(text)
 
 
 def read_count(states: Mapping[Any, Any], key: str, label: str) -> int:

@@ -73,7 +73,7 @@ def merge_recipe(
     chain = Chain(recipes, _RecipeInputs(models or {}), seed, as_list(exclude))
     result = chain.result()
     for warning in dict.fromkeys(warnings):
-        result = result.with_note(warning, warning=True)
+        result = result.with_warning(warning)
     if not copy_tokenizer and not chain.ran[-1].tokenizer:
         result = replace(result, files=without_tokenizer(result.files)).with_note("no tokenizer is saved, as asked")
     return to_model(with_recipe_and_card(result, chain.ran, chain.public_name) if model_card else result)
