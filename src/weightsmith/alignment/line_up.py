@@ -44,12 +44,13 @@ class LineUp:
         self.models = [Structure(replace(m, tensors=fuse_experts(m.tensors)) if fuse else m) for m in matched]
         self.primary = self.models[0]
         axes = {name: axis for model in reversed(self.models) for name, axis in model.roles.token_axes.items()}
+        head = next((model.roles.head for model in self.models if model.roles.head), None)
         self.columns: dict[str, Column] = {}
         for holder in self.models:
             for name in (name for name in holder.tensors if name not in self.columns):
                 tensors = [model.ties.look_up(name, holder.ties) for model in self.models]
                 is_alias = tensors[0] and holder is not self.primary
-                if keep_aliases or not is_alias or name in (holder.roles.head, holder.roles.embedding):
+                if keep_aliases or not is_alias or name in (head, holder.roles.embedding):
                     self.columns[name] = Column(name, tensors, axes.get(name))
         self.token_axes = {name: axis for name, axis in axes.items() if name in self.columns}
 

@@ -119,9 +119,7 @@ def _read_vocabularies(models: Sequence[Structure], rows_are_combined: bool) -> 
                     "Make the delta again as a folder."
                 )
             vocabularies[index] = found or vocabularies[index]
-    lacking = [
-        m.checkpoint for m, vocabulary in zip(models, vocabularies, strict=True) if m.roles.rows and not vocabulary
-    ]
+    lacking = [models[i].checkpoint for i, found in enumerate(vocabularies) if models[i].roles.rows and not found]
     if lacking and rows_are_combined and len({model.roles.rows for model in models} - {0}) > 1:
         sizes = ", ".join(f"{model.checkpoint.label} has {model.roles.rows:,}" for model in models)
         raise WeightsmithError(

@@ -44,9 +44,7 @@ def apply_delta(base: ModelLike, delta: ModelLike, *, subtracted_twice: bool | N
     original.expect(Kind.WEIGHTS)
     change.expect(Kind.DELTA, Kind.EXACT_DELTA, Kind.WEIGHTS)
     if subtracted_twice and change.kind is not Kind.WEIGHTS:
-        raise WeightsmithError(
-            f"weightsmith made {change.label}, and subtracts once. Leave out `subtracted_twice=True`."
-        )
+        raise WeightsmithError(f"weightsmith made {change.label}, and subtracts once. Leave out `subtracted_twice`.")
     if change.kind is Kind.EXACT_DELTA:
         return to_model(exact.apply(original, change))
     return to_model(adding.apply(to_checkpoint(base), to_checkpoint(delta), subtracted_twice))

@@ -42,10 +42,9 @@ def merge(
     for number, entry in enumerate(models, 1):
         given[f"model{number}"], overrides = entry if isinstance(entry, tuple) else (entry, None)
         entries.append({"model": f"model{number}", "parameters": overrides})
-    recipe = {"merge_method": method, "models": entries, "parameters": parameters}
-    return merge_recipe(
-        recipe | ({} if base is None else {"base_model": "base"}), models=given, seed=seed, exclude=exclude
-    )
+    recipe: dict[str, Any] = {"merge_method": method, "models": entries, "parameters": parameters}
+    recipe |= {} if base is None else {"base_model": "base"}
+    return merge_recipe(recipe, models=given, seed=seed, exclude=exclude)
 
 
 def merge_recipe(

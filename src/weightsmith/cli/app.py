@@ -15,19 +15,7 @@ from weightsmith.cli.terminal import say
 from weightsmith.errors import WeightsmithError
 from weightsmith.version import __version__
 
-COMMANDS = (
-    "chat-vector",
-    "calc",
-    "merge-adapter",
-    "delta",
-    "resize-vocab",
-    "convert",
-    "merge",
-    "extract-adapter",
-    "inspect",
-    "diff",
-    "verify",
-)
+COMMANDS = "chat-vector calc merge-adapter delta resize-vocab convert merge extract-adapter inspect diff verify"
 REFUSED, INTERRUPTED = 2, 130
 
 
@@ -55,7 +43,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    for name in COMMANDS:
+    for name in COMMANDS.split():
         command = importlib.import_module(f"weightsmith.cli.commands.{name.replace('-', '_')}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, short_help=command.info.help)

@@ -18,10 +18,8 @@ from weightsmith.notices import LOGGER
 if TYPE_CHECKING:
     from weightsmith.api.model import Model
 
-Output = Annotated[
-    str,
-    Option("--output", "-o", metavar="OUT", help="A folder, or one file if it ends in .safetensors; also in s3://."),
-]
+_OUTPUT_HELP = "A folder, or one file if it ends in .safetensors; also in s3://."
+Output = Annotated[str, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP)]
 
 
 @dataclass

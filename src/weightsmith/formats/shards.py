@@ -79,9 +79,7 @@ def read_weights(folder: Folder, entry: str, read_file: Callable[[Source], Conte
         if twice := sorted(key for key in contents.tensors if key in weights.tensors and key not in weight_map):
             raise WeightsmithError(f"{source.label} repeats tensors of another shard: {abridge(twice)}.")
         stale = tuple(key for key in contents.tensors if weight_map.get(key, name) != name)
-        weights.tensors |= {
-            key: tensor for key, tensor in contents.tensors.items() if weight_map.get(key, name) == name
-        }
+        weights.tensors |= {key: contents.tensors[key] for key in contents.tensors if weight_map.get(key, name) == name}
         weights.metadata |= contents.metadata
         limits.TENSORS.check(len(weights.tensors), folder.label)
         for text, names in (("copies that the index places elsewhere", stale), ("not weights", contents.ignored)):

@@ -69,11 +69,8 @@ def list_key_mappings(names: Collection[str], architecture: Architecture, task: 
 
 def load_rules(architecture: Architecture, sets: Sequence[tuple[str, str]]) -> list[ConversionRule]:
     listed = (*sets, ("root", "legacy"))
-    return [
-        ConversionRule(entry, scope, architecture.prefix)
-        for scope, key in listed
-        for entry in load_table()["rules"][key]
-    ]
+    entries = ((entry, scope) for scope, key in listed for entry in load_table()["rules"][key])
+    return [ConversionRule(entry, scope, architecture.prefix) for entry, scope in entries]
 
 
 def map_keys(names: Collection[str], rules: Sequence[ConversionRule]) -> KeyMapping:

@@ -10,6 +10,7 @@ from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.architectures import Architecture
 from weightsmith.naming.experts import find_experts
 from weightsmith.naming.key_mapping import KeyMapping, list_key_mappings
+from weightsmith.naming.roles import find_roles
 from weightsmith.naming.structure import Structure
 from weightsmith.tensors.tensor import Tensor
 
@@ -53,7 +54,7 @@ def find_prefix_change(old: str, new: str) -> PrefixChange | None:
 def match_names(model: Checkpoint, reference: Checkpoint) -> Checkpoint:
     """Store the model's tensors as the reference stores them: under its names, with experts fused or separate.
 
-    Tensors are paired by their stored names first, and then by the names that transformers gives them on loading.
+    Tensors are paired by their stored names, then by their names in transformers, and heads by their role.
     """
     tensors, wanted = dict(model.tensors), reference.tensors
     for model_config, reference_config in (({}, {}), (model.files.config, reference.files.config)):
@@ -69,6 +70,11 @@ def match_names(model: Checkpoint, reference: Checkpoint) -> Checkpoint:
                     tensors |= {stored: share(tensor) for stored, share in target.scatter(wanted)}
                     for stored in source.names:
                         del tensors[stored]
+    if not tensors.keys() <= wanted.keys() and (head := find_roles(tensors).head) and head not in wanted:
+        structure = Structure(reference)
+        loaded = structure.loaded_tensors if structure.architecture.is_known else wanted
+        if (name := find_roles(loaded).head or head) not in tensors:
+            tensors[name] = tensors.pop(head)
     matched = sorted(model.tensors.keys() - tensors.keys())
     return replace(model, tensors=tensors).with_note(f"names in {model.name} matched to {reference.name}", matched)
 

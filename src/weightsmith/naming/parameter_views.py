@@ -33,12 +33,8 @@ class ParameterView:
         return all(len(group) == 1 for group in shapes) and len(across) == 1
 
     def gather(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        parts = [
-            concatenate([reshape(tensors[name], (1, *tensors[name].shape)) for name in group])
-            if self.stacked
-            else tensors[group[0]]
-            for group in self.groups
-        ]
+        groups = ([tensors[name] for name in group] for group in self.groups)
+        parts = [concatenate([reshape(t, (1, *t.shape)) for t in g]) if self.stacked else g[0] for g in groups]
         if self.chunk:
             return narrow(parts[0], self.axis, *self._find_bounds(parts[0]))
         return self._exchange(concatenate(parts, self.axis) if len(parts) > 1 else parts[0])

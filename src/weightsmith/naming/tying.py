@@ -89,7 +89,7 @@ class Ties:
         if name in tensors:
             return tensors[name]
         if name == holder.roles.head:
-            return self.implied_head
+            return tensors[roles.head] if roles.head else self.implied_head
         if name == holder.roles.embedding and roles.head and not roles.embedding and may_tie(self.checkpoint):
             return tensors[roles.head]
         aliases = (pattern.sub(other, name) for pattern, other in _ALIASES)

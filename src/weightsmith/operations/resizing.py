@@ -45,9 +45,8 @@ def grow_vocabulary(
         check_rows_can_move(model)
     files = files.with_vocab_size(roles.rows, size)
     result = replace(model, tensors=tensors, files=files)
-    result = result.with_note(
-        f"resized from {roles.rows:,} to {size:,} rows", roles.token_axes if size != roles.rows else []
-    )
+    resized = roles.token_axes if size != roles.rows else []
+    result = result.with_note(f"resized from {roles.rows:,} to {size:,} rows", resized)
     return result.with_note("new tokens start at the mean row", new.select(~rows.present) if new else [])
 
 
@@ -57,9 +56,7 @@ def _with_tokenizer(model: Checkpoint, old: Vocabulary | None, tokenizer: SideFi
     check_ids_are_listed(tokenizer)
     files = model.files.without(model.files.tokenizer)
     if TOKENIZER_CONFIG not in tokenizer:  # a bare tokenizer.json does not say which token is BOS or EOS
-        settings = SideFiles(
-            {name: model.files[name] for name in (TOKENIZER_CONFIG, SPECIAL_TOKENS) if name in model.files}
-        )
+        settings = model.files.without(model.files.keys() - {TOKENIZER_CONFIG, SPECIAL_TOKENS})
         files = files.with_files(settings.patch(TOKENIZER_CONFIG, {}, remove=["added_tokens_decoder"]))
     files = files.with_files(tokenizer.tokenizer)
     if old:
@@ -88,7 +85,6 @@ def _with_added(files: SideFiles, add_tokens: Sequence[str], pad_token: str | No
     tokens = {ids[text]: editing.Token(text, read_token_flags({"special": text == pad_token})) for text in absent}
     files = editing.with_tokens(files, vocabulary, tokens)
     if pad_token:
-        files = editing.with_token_id(
-            editing.with_special_token(files, "pad_token", pad_token), "pad_token_id", ids[pad_token]
-        )
+        files = editing.with_special_token(files, "pad_token", pad_token)
+        files = editing.with_token_id(files, "pad_token_id", ids[pad_token])
     return files

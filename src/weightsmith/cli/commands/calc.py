@@ -4,7 +4,7 @@ from typer import Argument, Option
 
 import weightsmith as ws
 from weightsmith.cli.saving import Output, Saver, add_save_options
-from weightsmith.operations.arithmetic.expression import NAME, check_names, parse_expression
+from weightsmith.operations.arithmetic.expression import NAME
 
 
 @add_save_options
@@ -34,6 +34,4 @@ def command(
         if name in locations:
             raise ws.WeightsmithError(f"{name} is given twice.")
         locations[name] = location
-    check_names(parse_expression(expression), locations)  # before anything is downloaded
-    opened = {name: ws.open(location) for name, location in locations.items()}
-    saver.save(ws.calc(expression, opened, files_from=files_from, exclude=exclude or ()), output)
+    saver.save(ws.calc(expression, locations, files_from=files_from, exclude=exclude or ()), output)

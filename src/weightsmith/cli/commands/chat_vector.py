@@ -24,11 +24,6 @@ def command(
 ) -> None:
     """Give a model chat ability: SUBJECT + scale * (chat - base)."""
     model = ws.chat_vector(
-        ws.open(subject),
-        chat=ws.open(chat),
-        base=ws.open(base),
-        scale=scale,
-        exclude=exclude or (),
-        chat_token_rows=chat_token_rows,
+        subject, chat=chat, base=base, scale=scale, exclude=exclude or (), chat_token_rows=chat_token_rows
     )
     saver.save(model, output)

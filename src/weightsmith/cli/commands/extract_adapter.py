@@ -18,5 +18,4 @@ def command(
     ] = None,
 ) -> None:
     """Make a PEFT LoRA from the difference between a fine-tune and its base."""
-    adapter = ws.extract_adapter(ws.open(tuned), base=ws.open(base), rank=rank, exclude=exclude or ())
-    saver.save(adapter, output)
+    saver.save(ws.extract_adapter(tuned, base=base, rank=rank, exclude=exclude or ()), output)

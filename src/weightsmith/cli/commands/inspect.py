@@ -89,9 +89,7 @@ def _describe_history(step: Any, role: str, depth: int) -> Iterator[str]:
         yield f"{indent}{role}{step.get('name')}{commit}"
         yield from _describe_history(step.get("history"), "from ", depth + 1)
         return
-    given = (
-        f"{key}={setting(value)}" for key, value in _list_items(step, "parameters") if value or type(value) is float
-    )
+    given = (f"{k}={setting(value)}" for k, value in _list_items(step, "parameters") if value or type(value) is float)
     yield " ".join([f"{indent}{role}{step['operation']}", *given])
     for name, source in _list_items(step, "inputs"):
         yield from _describe_history(source, f"{name}: ", depth + 1)

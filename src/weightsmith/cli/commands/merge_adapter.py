@@ -33,13 +33,8 @@ def command(
     pairs = [text.partition("=") for text in rename or ()]
     if malformed := [old for old, equals, _ in pairs if not equals]:
         raise ws.WeightsmithError(f"--rename expects OLD=NEW, not {malformed[0]}.")
-    model = ws.merge_adapter(
-        None if base is None else ws.open(base),
-        *adapters,
-        weights=weight or None,
-        rename={old: new for old, _, new in pairs},
-        qlora=qlora,
-    )
+    renames = {old: new for old, _, new in pairs}
+    model = ws.merge_adapter(base, *adapters, weights=weight or None, rename=renames, qlora=qlora)
     saver.save(model if to is None else ws.convert(model, to=to), output)
 
 

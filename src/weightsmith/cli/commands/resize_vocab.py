@@ -20,10 +20,6 @@ def command(
 ) -> None:
     """Grow the embeddings for new tokens, which start at the mean row."""
     resized = ws.resize_vocab(
-        ws.open(model),
-        tokenizer=tokenizer,
-        add_tokens=add_token or (),
-        pad_to_multiple=pad_to_multiple,
-        pad_token=pad_token,
+        model, tokenizer=tokenizer, add_tokens=add_token or (), pad_to_multiple=pad_to_multiple, pad_token=pad_token
     )
     saver.save(resized, output)

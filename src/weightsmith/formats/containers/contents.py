@@ -22,7 +22,7 @@ def make_damage_error(source: Source, problem: str) -> WeightsmithError:
     return WeightsmithError(f"{source.label} is damaged: {problem}. Download or save it again.")
 
 
-def make_truncation_error(source: Source, expected: int) -> WeightsmithError:
+def make_length_error(source: Source, expected: int) -> WeightsmithError:
     return WeightsmithError(
         f"{source.label} is cut short: it should have at least {expected:,} bytes and has {source.size:,}. "
         "Download or copy it again."

@@ -42,9 +42,7 @@ def read(source: Source) -> Contents:
     entries.pop(_INTERNAL_NAMES, None)
     sliced = entries.pop(_SLICED, {})
     try:
-        arrays = {
-            key: array for key, entry in entries.items() if isinstance(key, str) and (array := _find_array(entry))
-        }
+        arrays = {key: found for key in entries if isinstance(key, str) and (found := _find_array(entries[key]))}
         tensors: dict[str, Tensor] = {name: _build_tensor(array, source) for name, array in arrays.items()}
         for name, layout in sliced.items():
             parts = [tensors.pop(part) for part in layout["slices"]]

@@ -11,7 +11,7 @@ from typing import Any
 
 from weightsmith import limits
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.containers.contents import make_damage_error, make_truncation_error
+from weightsmith.formats.containers.contents import make_damage_error, make_length_error
 from weightsmith.storage.source import Source
 
 LONGEST_INLINE = 1 << 16  # bytes; longer strings stay in the file
@@ -180,7 +180,7 @@ class _Machine:
     def take(self, size: int) -> bytes:
         data = self.file.read(size)
         if len(data) < size:
-            raise make_truncation_error(self.source, self.source.size + size - len(data))
+            raise make_length_error(self.source, self.source.size + size - len(data))
         return data
 
     def count(self, width: int) -> int:
@@ -190,7 +190,7 @@ class _Machine:
         if size > self.longest_inline:
             offset = self.file.tell()
             if offset + size > self.source.size:
-                raise make_truncation_error(self.source, offset + size)
+                raise make_length_error(self.source, offset + size)
             self.file.seek(offset + size)
             return Blob(offset, size, is_text)
         self.loaded += size

@@ -11,7 +11,7 @@ import numpy as np
 
 from weightsmith import limits
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.containers.contents import Contents, check_shape, make_damage_error, make_truncation_error
+from weightsmith.formats.containers.contents import Contents, check_shape, make_damage_error, make_length_error
 from weightsmith.kernels.dtypes import DType
 from weightsmith.storage.sink import Sink
 from weightsmith.storage.source import Source, parse_json
@@ -45,7 +45,7 @@ def read(source: Source) -> Contents:
     limits.HEADER.check(length, source.label)
     start = 8 + length
     if start > source.size:
-        raise make_truncation_error(source, start)
+        raise make_length_error(source, start)
     header = parse_json(source.read(8, length).tobytes(), f"The header of {source.label}")
     metadata = header.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
@@ -65,7 +65,7 @@ def read(source: Source) -> Contents:
         tensors[name] = Stored(dtype, shape, source, end)
         end += size
     if end > source.size:
-        raise make_truncation_error(source, end)
+        raise make_length_error(source, end)
     if end < source.size:
         raise make_damage_error(source, f"it should have {end:,} bytes and has {source.size:,}")
     return Contents(tensors, metadata)

@@ -16,7 +16,7 @@ from weightsmith.formats.containers.contents import (
     are_counts,
     check_shape,
     make_damage_error,
-    make_truncation_error,
+    make_length_error,
 )
 from weightsmith.formats.containers.pickles import Global, Opaque
 from weightsmith.formats.containers.safetensors import TAGS
@@ -114,7 +114,7 @@ def _load_zip(source: Source) -> Any:
             raise make_damage_error(source, f"its zip directory does not lead to {name}")
         start = info.header_offset + 30 + sum(struct.unpack("<HH", header[26:]))
         if start + info.file_size > source.size:
-            raise make_truncation_error(source, start + info.file_size)
+            raise make_length_error(source, start + info.file_size)
         return start, info.file_size
 
     if "byteorder" in members:
@@ -146,7 +146,7 @@ def _load_legacy(source: Source) -> Any:
         places[key] = (end + 8, sizes[key])  # after a count of elements
         end += 8 + sizes[key]
     if end > source.size:
-        raise make_truncation_error(source, end)
+        raise make_length_error(source, end)
     if end < source.size:
         raise make_damage_error(source, f"it should have {end:,} bytes and has {source.size:,}")
     file.seek(start)

@@ -8,7 +8,6 @@ from weightsmith.naming.layers import split_indices
 from weightsmith.naming.matching import without_wrappers
 from weightsmith.naming.pipeline_layouts.entries import BLOCKS, list_entries
 from weightsmith.naming.pipeline_layouts.schema import choose_layout
-from weightsmith.naming.pipeline_layouts.sizes import Sizes
 from weightsmith.naming.roles import find_roles
 from weightsmith.naming.tying import may_tie
 from weightsmith.tensors.boxes import Shape
@@ -36,11 +35,9 @@ def _shapes(model: Checkpoint, tensors: Mapping[str, Tensor]) -> dict[str, Shape
     """What every model of this type has, if a layout tells. Reading ZeRO needs none, so having none is no fault."""
     has_head = not may_tie(model) and "CausalLM" in str(model.files.config.get("architectures") or "CausalLM")
     try:
-        layout = choose_layout(model)
-        sizes = Sizes(layout.sizes, model.files, model.label)
         shapes = {
             name: shape
-            for entry in list_entries(layout, sizes, sizes(layout.blocks))
+            for entry in list_entries(choose_layout(model), model)
             if not entry.spec.optional and (has_head or not entry.spec.tied_to)
             for name, shape in zip(entry.names, entry.shapes, strict=True)
         }

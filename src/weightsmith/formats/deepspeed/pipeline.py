@@ -12,7 +12,6 @@ from weightsmith.formats.record import RECORD, check_record, read_metadata
 from weightsmith.kernels.dtypes import have_same_bits
 from weightsmith.naming.pipeline_layouts import schema
 from weightsmith.naming.pipeline_layouts.entries import PipelineEntry, check_divisible, find_missing, list_entries
-from weightsmith.naming.pipeline_layouts.sizes import Sizes
 from weightsmith.naming.tying import TIE_SETTING, may_tie
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.local import LocalFile, open_local_file
@@ -28,8 +27,7 @@ def read(save: Save) -> Checkpoint:
     layers = read_layers(save)
     model = save.to_checkpoint({f"{layer}.{key}": shards[0] for (layer, key), shards in layers.shards.items()})
     layout, tp, has_config = _choose_layout(save, model, layers), len(layers.ranks), CONFIG in model.files
-    sizes = Sizes(layout.sizes, model.files, model.label)
-    entries = list_entries(layout, sizes, sizes(layout.blocks) if has_config else _count_blocks(layers, layout))
+    entries = list_entries(layout, model, None if has_config else _count_blocks(layers, layout))
     filled = _fill_entries(save, model, layout, entries, layers)
     if has_config:
         check_divisible(filled, tp, model.label)
@@ -69,12 +67,8 @@ def _choose_layout(save: Save, model: Checkpoint, layers: Layers) -> schema.Layo
 
 def _count_blocks(layers: Layers, layout: schema.Layout) -> int:
     """Count how many layers have the keys of the layout's block."""
-    needed = [
-        (key, *spec.formerly)
-        for layer in layout.layers
-        for key, spec in layer.tensors.items()
-        if layer.is_block and not spec.optional
-    ]
+    specs = (item for layer in layout.layers if layer.is_block for item in layer.tensors.items())
+    needed = [(key, *spec.formerly) for key, spec in specs if not spec.optional]
     return sum(all(any((index, key) in layers.shards for key in keys) for keys in needed) for index in layers.indices)
 
 
@@ -85,14 +79,9 @@ def _fill_entries(
     for entry in entries:
         if key := next((key for key in (entry.key, *entry.spec.formerly) if (entry.layer, key) in left), None):
             filled[entry] = left.pop((entry.layer, key))
-    empty = [
-        entry
-        for entry in find_missing(entries, filled)
-        if not (entry.spec.tied_to and entry.spec.when_tied != "copied" and may_tie(model))
-    ]
-    absent = dict.fromkeys(
-        name for entry in empty if entry.layer not in layers.indices for name in layers.files(entry.layer)
-    )
+    tied = {entry for entry in entries if entry.spec.tied_to and entry.spec.when_tied != "copied" and may_tie(model)}
+    empty = [entry for entry in find_missing(entries, filled) if entry not in tied]
+    absent = dict.fromkeys(name for e in empty if e.layer not in layers.indices for name in layers.files(e.layer))
     problems = {
         "lacks files": list(absent),
         "lacks tensors": [f"{entry.key} in layer {entry.layer}" for entry in empty if entry.layer in layers.indices],
@@ -108,10 +97,7 @@ def _check_shapes(model: Checkpoint, layout: schema.Layout, filled: Filled, tp: 
     for entry, shards in filled.items():
         axis, needed = entry.spec.split, entry.shape
         shape = tuple(length * tp if index == axis else length for index, length in enumerate(shards[0].shape))
-        unpadded = tuple(
-            min(length, needed[index]) if entry.spec.pad and index == axis else length
-            for index, length in enumerate(shape)
-        )
+        unpadded = tuple(min(n, needed[i]) if entry.spec.pad and i == axis else n for i, n in enumerate(shape))
         if unpadded != needed:
             wrong.append(f"{' + '.join(entry.names)} is {list(shape)} instead of {list(needed)}")
     if wrong:
@@ -125,9 +111,7 @@ def _check_shapes(model: Checkpoint, layout: schema.Layout, filled: Filled, tp: 
 def _join_shards(save: Save, layers: Layers, entry: PipelineEntry, shards: list[Tensor]) -> list[Tensor]:
     if entry.spec.split is not None or len(shards) == 1 or entry.is_summed:
         if entry.spec.split is not None and entry.spec.split >= len(shards[0].shape):
-            raise WeightsmithError(
-                f"{entry.key} in layer {entry.layer} of {save.label} has too few axes for the layout."
-            )
+            raise WeightsmithError(f"In {save.label}, {entry.key} in layer {entry.layer} has too few axes.")
         return entry.join(shards)
     (tensor, *replicas), (first, *others) = shards, layers.files(entry.layer)
     for name, replica in zip(others, replicas, strict=True):

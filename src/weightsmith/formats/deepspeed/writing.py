@@ -18,15 +18,8 @@ def lay_out_pipeline(checkpoint: Checkpoint) -> list[OutputFile]:
         raise WeightsmithError("This model was computed from one converted to DeepSpeed. Call `convert` last.")
     layers = place_tensors(checkpoint, choose_layout(checkpoint), pipeline.tp)
     ranks = pipeline.pp * pipeline.tp
-    states = {
-        "dp_world_size": 1,
-        "mp_world_size": ranks,
-        "module": None,
-        "optimizer": None,
-        "global_steps": 0,
-        "skipped_steps": 0,
-        "iteration": 0,
-    }
+    counters = dict.fromkeys(("global_steps", "skipped_steps", "iteration"), 0)
+    states = {"dp_world_size": 1, "mp_world_size": ranks, "module": None, "optimizer": None, **counters}
     return [
         *(TorchFile(f"{TAG}/{name_layer_file(*place)}", tensors) for place, tensors in layers.items()),
         *(TorchFile(f"{TAG}/{name_rank_file(rank)}", states) for rank in range(ranks)),

@@ -150,11 +150,8 @@ def _read_ending(source: Source) -> tuple[bytes, schema.Index, int]:
     ending = source.read(footer - size, size).tobytes()
     if hash_content(ending) != digest:
         raise make_damage_error(source, "its index does not match its hash")
-    return (
-        ending[:table_size],
-        schema.parse(schema.Index, parse_json(ending[table_size:], where), where),
-        footer - size,
-    )
+    index = schema.parse(schema.Index, parse_json(ending[table_size:], where), where)
+    return ending[:table_size], index, footer - size
 
 
 def read(request: Request) -> Checkpoint:

@@ -81,7 +81,10 @@ def _resize(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
-def list_entries(layout: Layout, sizes: Sizes, blocks: int) -> list[PipelineEntry]:
+def list_entries(layout: Layout, model: Checkpoint, blocks: int | None = None) -> list[PipelineEntry]:
+    """Apply the layout to a model with so many blocks, or with as many as its config gives."""
+    sizes = Sizes(layout.sizes, model.files, model.label)
+    blocks = sizes(layout.blocks) if blocks is None else blocks
     BLOCKS.check(blocks, sizes.label)
     entries = [
         PipelineEntry(
@@ -124,10 +127,8 @@ def _find_misshapen(entry: PipelineEntry, tensors: Sequence[Tensor]) -> Iterator
 
 def place_tensors(model: Checkpoint, layout: Layout, tp: int) -> dict[tuple[int, int], dict[str, Tensor]]:
     """Return the contents of each layer's file on each rank. Every tensor must have an entry, and fit it."""
-    sizes = Sizes(layout.sizes, model.files, model.label)
-    blocks = sizes(layout.blocks)
-    entries = list_entries(layout, sizes, blocks)
-    tensors = dict(model.tensors)
+    entries, tensors = list_entries(layout, model), dict(model.tensors)
+    blocks = Sizes(layout.sizes, model.files, model.label)(layout.blocks)
     for entry in list(entries):
         if (twin := entry.spec.tied_to) in tensors and entry.names[0] not in tensors and may_tie(model):
             if entry.spec.when_tied == "omitted":

@@ -102,9 +102,8 @@ def _sum_edits(name: str, original: Tensor, terms: Sequence[tuple[Lowered, Edit]
     starts = [(to_fraction(one.weight), edit.start) for one, edit in terms if edit.start != original]
     changes = [Change(one.weight * weight, plus, minus) for one, edit in terms for weight, plus, minus in edit.changes]
     if starts:
-        original = sum_weighted(
-            [(1 - sum((weight for weight, _ in starts), Fraction()), original), *starts], original.dtype
-        )
+        rest = 1 - sum((weight for weight, _ in starts), Fraction())
+        original = sum_weighted([(rest, original), *starts], original.dtype)
     return add_changes(original, changes)
 
 

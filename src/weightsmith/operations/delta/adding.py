@@ -15,7 +15,7 @@ from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
 from weightsmith.naming.matching import match_names
 from weightsmith.naming.roles import find_roles
 from weightsmith.naming.structure import Structure
-from weightsmith.naming.tying import may_tie, resolve_weight_tying
+from weightsmith.naming.tying import resolve_weight_tying
 from weightsmith.operations.delta.fastchat import undo_double_subtraction
 from weightsmith.operations.delta.hashes import HashChecks
 from weightsmith.operations.delta.plausibility import check_plausible
@@ -30,9 +30,7 @@ from weightsmith.tensors.views import cast
 def apply(base: Checkpoint, delta: Checkpoint, subtracted_twice: bool | None) -> Checkpoint:
     base, info, alignment = match_names(base, delta), delta.delta or DeltaInfo(), None
     if checks := HashChecks(base, delta, info.hashes) if info.hashes is not None else None:
-        result = checks.check_delta().with_note(
-            "the base and the delta are checked against its hashes as they are read"
-        )
+        result = checks.check_delta().with_note("the base and the delta are checked by hash as they are read")
     else:
         text = f"{delta.name} carries no hashes, so a wrong base of the same shape, or damage, would go unnoticed"
         result = delta.with_warning(text)
@@ -47,10 +45,8 @@ def apply(base: Checkpoint, delta: Checkpoint, subtracted_twice: bool | None) ->
         )
     result = _DeltaSum(base, _with_side_files(result, base), set(info.whole_tensors or ()), checks, alignment).build()
     result = resolve_weight_tying(replace(result, kind=Kind.WEIGHTS, delta=None, pipeline=None))
-    parameters, inputs = (
-        {"format": "additive", "subtracted_twice": bool(subtracted_twice)},
-        {"delta": delta, "base": base},
-    )
+    parameters = {"format": "additive", "subtracted_twice": bool(subtracted_twice)}
+    inputs = {"delta": delta, "base": base}
     return result.with_step("delta apply", parameters, inputs, SaveChecks(base.tensors, base.label))
 
 
@@ -126,14 +122,9 @@ class _DeltaSum:
         return None
 
     def _keep_from_base(self, column: Column, base: Structure) -> Tensor | None:
-        name, original, embedding = column.name, base.tensors[column.name], base.roles.embedding
+        name, original = column.name, base.tensors[column.name]
         # Where the base has a head of its own although its config allows a tie, such a config implies none.
-        has_head = (
-            name == base.roles.head
-            and embedding
-            and may_tie(self.base)
-            and not are_equal(original, base.tensors[embedding])
-        )
+        has_head = name == base.roles.head and bool(base.ties.groups) and not base.ties.find_partners(name)
         if self.checks:
             self.fates.record(f"only in {self.base.name}, and not in the delta's target, so left out", name)
         elif column.tensors[0] and not has_head:

@@ -26,12 +26,9 @@ def make(base: Checkpoint, target: Checkpoint, chunk_elements: int = CHUNK) -> C
         by_node.setdefault(tensor, Difference(tensor.dtype, tensor.shape, grid, reference, tensor, original))
     tensors = {name: by_node[tensor] for name, tensor in target.tensors.items()}
     info = DeltaInfo(base=name_base(base), layout="paddle" if target.format == "paddle" else "huggingface")
-    delta = Checkpoint(
-        target.label, tensors, target.files, target.history, Kind.EXACT_DELTA, "delta", info, verbatim=True
-    )
-    return _note_unmatched(delta, base, delta).with_step(
-        "delta make", {"format": "exact"}, {"target": target, "base": base}
-    )
+    delta = Checkpoint(target.label, tensors, target.files, target.history, Kind.EXACT_DELTA, "delta", info)
+    delta = _note_unmatched(replace(delta, verbatim=True), base, delta)
+    return delta.with_step("delta make", {"format": "exact"}, {"target": target, "base": base})
 
 
 def _match_base_tensors(base: Checkpoint, target: Checkpoint) -> Iterator[tuple[str, BaseTensor]]:

@@ -61,9 +61,7 @@ def cancels(change: Tensor, original: Tensor) -> bool:
     """Tell whether adding the change takes most of the original away, which tuning does not do."""
     rows = original.shape[0]  # from all over: the first are special tokens, which move most
     sampled = range(0, rows, 1 + rows // SAMPLES)
-    size, cosine = _measure_medians(
-        (narrow(change, 0, row, row + 1), narrow(original, 0, row, row + 1)) for row in sampled
-    )
+    size, cosine = _measure_medians((narrow(change, 0, i, i + 1), narrow(original, 0, i, i + 1)) for i in sampled)
     return cosine < 0 and -cosine * size > SUSPICIOUS
 
 

@@ -146,10 +146,8 @@ class _Lora:
         for depth, leaf in enumerate(leaf for leaf in reversed(_EXPERTS) if leaf in changed):
             change = subtract(changed[leaf].tuned, changed[leaf].base)
             count, outputs, inputs = change.shape
-            matrices = (reshape(narrow(change, 0, e, e + 1), (outputs, inputs)) for e in range(count))
-            ups, downs, _ = zip(
-                *(self._factorise(f"{module}.{e}.{leaf}", m) for e, m in enumerate(matrices)), strict=True
-            )
+            stack = (reshape(narrow(change, 0, e, e + 1), (outputs, inputs)) for e in range(count))
+            ups, downs, _ = zip(*(self._factorise(f"{module}.{e}.{leaf}", m) for e, m in enumerate(stack)), strict=True)
             up = concatenate([reshape(up, (outputs, self.rank, 1)) for up in ups], 2)
             key = module + ".base_layer" * depth
             self.tensors[f"{key}.lora_A.weight"] = concatenate(downs)

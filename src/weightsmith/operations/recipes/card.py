@@ -42,9 +42,7 @@ def as_data(value: Any, name: Naming) -> Any:
 def with_recipe_and_card(result: Checkpoint, recipes: Sequence[Recipe], name: Naming) -> Checkpoint:
     documents = [as_data(recipe, name) for recipe in recipes]
     recipe = yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
-    on_hub = list(
-        dict.fromkeys(origin.name for origin in list_origins(result.history) if origin.commit and origin.weights)
-    )
+    on_hub = list(dict.fromkeys(o.name for o in list_origins(result.history) if o.commit and o.weights))
     parents = {"base_model": on_hub, "base_model_relation": "merge"} if on_hub else {}
     metadata = yaml.safe_dump(parents | {"library_name": "transformers", "tags": ["merge", "weightsmith"]})
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe))])
@@ -55,6 +53,5 @@ def with_recipe_and_card(result: Checkpoint, recipes: Sequence[Recipe], name: Na
         + f"weightsmith made it from this recipe:\n\n{fence}yaml\n{recipe}{fence}\n"
     )
     texts = {RECIPE_FILE: recipe, CARD_FILE: card}
-    return replace(
-        result, files=result.files.with_files({n: memory_file(n, text.encode()) for n, text in texts.items()})
-    )
+    files = {name: memory_file(name, text.encode()) for name, text in texts.items()}
+    return replace(result, files=result.files.with_files(files))

@@ -51,9 +51,8 @@ def find_unused_parameters(recipe: schema.Recipe) -> Iterator[str]:
 
 def find_unused_filters(recipe: schema.Recipe, tensors: Collection[str]) -> Iterator[str]:
     names = {alias for name in tensors for alias in _list_aliases(name)}
-    return (
-        rule.filter for rule in schema.find_all(schema.Gradient, recipe) if rule.filter and not _matches(rule, names)
-    )
+    filters = (rule for rule in schema.find_all(schema.Gradient, recipe) if not _matches(rule, names))
+    return (rule.filter for rule in filters if rule.filter)
 
 
 def _list_aliases(name: str) -> tuple[str, str]:

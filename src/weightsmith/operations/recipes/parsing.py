@@ -9,19 +9,9 @@ from weightsmith import limits
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import NAMED_FLOATS
 from weightsmith.operations.methods.table import METHODS, PARAMETERS, RANGES, SWITCHES
+from weightsmith.operations.recipes import schema
 from weightsmith.operations.recipes.reading import YamlValue, describe_unknown
-from weightsmith.operations.recipes.schema import (
-    Gradient,
-    InputModel,
-    ModelReference,
-    Module,
-    OutputSlice,
-    Parameters,
-    Recipe,
-    Tokenizer,
-    TokenRule,
-    TokenSource,
-)
+from weightsmith.operations.recipes.schema import Gradient, InputModel, ModelReference, Recipe, TokenRule, TokenSource
 from weightsmith.operations.recipes.templates import NAMED_TEMPLATES
 
 MOST_LAYERS = 10_000
@@ -67,7 +57,7 @@ class _RecipeParser:
     def read_fields(self, entry: YamlValue, *known: str) -> dict[str, YamlValue]:
         return self.drop_misplaced(entry, known).fields(*known)
 
-    def read_parameters(self, entry: YamlValue) -> Parameters:
+    def read_parameters(self, entry: YamlValue) -> schema.Parameters:
         given = self.drop_misplaced(entry, PARAMETERS).mapping()
         if strays := [name for name in given if name not in PARAMETERS]:
             raise entry.error(describe_unknown(strays[0], "parameter", PARAMETERS))
@@ -79,7 +69,7 @@ class _RecipeParser:
         if keys["tokenizer"] and keys["tokenizer_source"]:
             raise entry.error("give tokenizer or tokenizer_source, not both")
         tokenizer = (
-            Tokenizer(self.read_tokenizer_source(keys["tokenizer_source"])) if keys["tokenizer_source"] else None
+            schema.Tokenizer(self.read_tokenizer_source(keys["tokenizer_source"])) if keys["tokenizer_source"] else None
         )
         return Recipe(
             name=keys["name"].text() if keys["name"] else None,
@@ -95,11 +85,11 @@ class _RecipeParser:
             chat_template=_parse_chat_template(keys["chat_template"]),
         )
 
-    def read_module(self, entry: YamlValue) -> Module:
+    def read_module(self, entry: YamlValue) -> schema.Module:
         keys = self.read_fields(entry, "models", "slices", "parameters")
         _require_one(entry, keys, "models", "slices")
         models = tuple(map(self.read_model, keys["models"].items()))
-        return Module(models, self.read_slices(keys["slices"]), self.read_parameters(keys["parameters"]))
+        return schema.Module(models, self.read_slices(keys["slices"]), self.read_parameters(keys["parameters"]))
 
     def read_model(self, entry: YamlValue) -> InputModel:
         if not entry.is_mapping:
@@ -107,7 +97,7 @@ class _RecipeParser:
         keys = self.read_fields(entry, "model", "parameters")
         return InputModel(self.read_reference(keys["model"]), None, self.read_parameters(keys["parameters"]))
 
-    def read_slices(self, entry: YamlValue) -> tuple[OutputSlice, ...]:
+    def read_slices(self, entry: YamlValue) -> tuple[schema.OutputSlice, ...]:
         slices, layers = [], 0
         for item in entry.items():
             keys = self.read_fields(item, "sources", "base_model", "parameters", "residual_weight")
@@ -120,7 +110,7 @@ class _RecipeParser:
             if (layers := layers + lengths.pop()) > MOST_LAYERS:
                 raise entry.error(f"the slices are past weightsmith's limit of {MOST_LAYERS:,} layers")
             base = self.read_reference(keys["base_model"]) if keys["base_model"] else None
-            slices.append(OutputSlice(sources, base, self.read_parameters(keys["parameters"])))
+            slices.append(schema.OutputSlice(sources, base, self.read_parameters(keys["parameters"])))
         return tuple(slices)
 
     def read_source(self, entry: YamlValue) -> InputModel:
@@ -143,12 +133,12 @@ class _RecipeParser:
             self.warnings.append("override_architecture has no effect, since the tensors are listed from the files")
         return ModelReference(_parse_location(keys["model"]), _parse_location(keys["lora"]) if keys["lora"] else None)
 
-    def read_tokenizer(self, entry: YamlValue) -> Tokenizer:
+    def read_tokenizer(self, entry: YamlValue) -> schema.Tokenizer:
         if not entry.is_mapping:
-            return Tokenizer(self.read_tokenizer_source(entry))
+            return schema.Tokenizer(self.read_tokenizer_source(entry))
         keys = self.read_fields(entry, "source", "tokens", "pad_to_multiple_of")
         multiple = keys["pad_to_multiple_of"]
-        return Tokenizer(
+        return schema.Tokenizer(
             self.read_tokenizer_source(keys["source"]) if keys["source"] else "union",
             {text: self.read_token(rule) for text, rule in keys["tokens"].mapping().items()},
             multiple.integer(1, 1 << 20) if multiple else None,

@@ -65,9 +65,7 @@ class Placer:
         if len(given) < len(self.recipe.modules):
             raise WeightsmithError(f"The recipe's modules name the {TEXT} twice.")
         refuse(f"{label} has an {describe_unknown(name, 'module', present)}" for name in given if name not in present)
-        refuse(
-            f"The recipe's modules leave out the {name} of {label}." for name in present if given and name not in given
-        )
+        refuse(f"The recipe's modules leave out the {n} of {label}." for n in present if given and n not in given)
         return given
 
     def _place_module(self, name: str | None, module: Module) -> Iterator[Placement]:

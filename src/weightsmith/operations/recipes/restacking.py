@@ -38,14 +38,11 @@ def update_layer_settings(result: Checkpoint, primary: Structure, module: str, s
         return result
     config = result.files.json(CONFIG)
     section = _find_section(config, module)
-    settings = {
-        model: _read_settings(model.checkpoint.files, module, model.depths[stack])
-        for model in {primary, *dict(sources)}
-    }
+    settings = {m: _read_settings(m.files, module, m.depths[stack]) for m in {primary, *dict(sources)}}
     _check_numbers_can_change({**config, **settings[primary]}, sources, primary.checkpoint.label)
-    changes = {key: len(sources) for key in LAYER_COUNTS if section.get(key) == count} or {
-        LAYER_COUNTS[0]: len(sources)
-    }
+    changes = dict.fromkeys(
+        [key for key in LAYER_COUNTS if section.get(key) == count] or LAYER_COUNTS[:1], len(sources)
+    )
     changed: dict[str, Any] = {
         key: new
         for key, old in settings[primary].items()
@@ -72,9 +69,7 @@ def _check_numbers_can_change(settings: Mapping[str, Any], sources: LayerSources
             _PERIODS.fullmatch(key) and type(value) is int and value > 1 and not settings.get(_LISTED_AS.get(key, ""))
         )
         if is_period and any(shift % value for shift in shifts):
-            raise WeightsmithError(
-                f"The config of {label} sets {key}, so its layers can move only by multiples of {value}."
-            )
+            raise WeightsmithError(f"{label} sets {key}, so its layers can move only by multiples of {value}.")
 
 
 def _find_section(config: dict[str, Any], module: str) -> dict[str, Any]:

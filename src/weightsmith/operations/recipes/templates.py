@@ -25,9 +25,7 @@ class Template(NamedTuple):
         return f"{{{{ {self.start} }}}}{loop}{{% if add_generation_prompt %}}{{{{ {self.prompt} }}}}{{% endif %}}"
 
 
-_LACKING = (
-    "the chat template needs tokens that the tokenizer lacks; `tokenizer_source: union` takes them from the models"
-)
+_LACKING = "the chat template needs tokens that the tokenizer lacks; `tokenizer_source: union` would add them"
 _LLAMA3_HEADER = r"'<|start_header_id|>' + {} + '<|end_header_id|>\n\n'"
 NAMED_TEMPLATES = {
     "alpaca": Template(

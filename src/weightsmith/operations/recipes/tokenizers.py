@@ -34,9 +34,7 @@ def keep_tokenizer(
         return primary, []
     old, new = (require_vocabulary(Structure(model), []) for model in (primary, aligned))
     others = filter(None, (read_vocabulary(model.files) for model in models[1:]))
-    lost = dict.fromkeys(
-        text for other in others for text in other.ids if text not in new.ids and not is_reserved(text)
-    )
+    lost = dict.fromkeys(t for other in others for t in other.ids if t not in new.ids and not is_reserved(t))
     result = replace(primary, files=aligned.files)
     result = result.with_note("tokens added for the chat template", [text for text in new.added if text not in old.ids])
     text = "tokens left out, which `tokenizer_source: union` would keep"

@@ -27,16 +27,8 @@ def render_page(diff: "Diff") -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_as_text
     )
-    shown = (
-        wording.percent,
-        wording.figure,
-        wording.cosine,
-        wording.amount,
-        wording.setting,
-        abridge,
-        sum_distances,
-        heat,
-    )
+    formats = (wording.percent, wording.figure, wording.cosine, wording.amount, wording.setting)
+    shown = (*formats, abridge, sum_distances, heat)
     environment.filters |= {function.__name__: function for function in shown}
     stacks, outside = group_by_stack(diff.distances)
     cells = (cell for stack in stacks for row in stack.modules.values() for cell in row.values())

@@ -46,9 +46,8 @@ def _read_settings(files: SideFiles, other: SideFiles) -> dict[str, Any]:
             settings |= _flatten(json.loads(json.dumps(files.json(name)), parse_constant=str), prefix)
     if files.tokenizer and other.tokenizer:
         settings["tokenizer.chat_template"] = read_chat_template(files)
-        settings |= {
-            f"tokenizer.{role}_token": read_special_token(files, f"{role}_token") for role in ("bos", "eos", "pad")
-        }
+        roles = ("bos_token", "eos_token", "pad_token")
+        settings |= {f"tokenizer.{role}": read_special_token(files, role) for role in roles}
     return settings
 
 

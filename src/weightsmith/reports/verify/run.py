@@ -58,9 +58,8 @@ class _Trial:
             model, keys = self.load(against)
             if lacking := sorted(keys["missing_keys"]):
                 raise WeightsmithError(f"{against.label} is no reference, since it lacks {abridge(lacking)}.")
-            found = ExpectedOutput(
-                against.name, self.predict(model, against.label), base_logits, scores.fingerprint_all(model)
-            )
+            logits = self.predict(model, against.label)
+            found = ExpectedOutput(against.name, logits, base_logits, scores.fingerprint_all(model))
         else:
             return None
         if not all(logits is None or logits.isfinite().all() for logits in (found.logits, found.base_logits)):

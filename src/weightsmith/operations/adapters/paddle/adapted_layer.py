@@ -76,9 +76,8 @@ def merge_layer(layer: PaddleLayer) -> Edit:
     if not options.pissa:
         return edit.add(options.scale, multiply_factors(*_fold_factors(factors)))
     where = f"{layer.adapter} does not fit {layer.base} at {layer.name}"
-    start = recompute_start(
-        round_to(layer.weight, options.dtype), options.rank, factors.get("A"), factors.get("B"), where
-    )
+    weight = round_to(layer.weight, options.dtype)
+    start = recompute_start(weight, options.rank, factors.get("A"), factors.get("B"), where)
     frozen = {"A": round_to(start.left, options.dtype), "B": round_to(start.right, options.dtype)}
     left, right = _fold_factors({**frozen, **factors})
     if layer.replacement:  # trained from the residual, so the start has been taken off already
@@ -87,9 +86,8 @@ def merge_layer(layer: PaddleLayer) -> Edit:
         residual = round_to(edit.add(1.0, multiply_factors(start.left, start.negated_right)).result, options.dtype)
         return Edit(round_trip(residual, layer.four_bit)).add(1.0, multiply_factors(left, right))
     # One product for `A B - A0 B0`, whose halves nearly cancel.
-    return edit.add(
-        1.0, multiply_factors(concatenate([start.left, left], 1), concatenate([start.negated_right, right]))
-    )
+    left, right = concatenate([start.left, left], 1), concatenate([start.negated_right, right])
+    return edit.add(1.0, multiply_factors(left, right))
 
 
 def _fold_factors(factors: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:

@@ -46,9 +46,8 @@ def lower(adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> 
         for name, parts in factors.items()
     }
     _check_layers(adapter, layers, trained)
-    edits = {name: Edit(tensor) for name, tensor in trained.items()} | {
-        n: merge_layer(layer) for n, layer in layers.items()
-    }
+    edits = {name: Edit(tensor) for name, tensor in trained.items()}
+    edits |= {name: merge_layer(layer) for name, layer in layers.items()}
     notes = [Note(f"replaced by what {adapter.name} trained", tuple(trained))] if trained else []
     if options.pissa:
         notes.append(Note(f"PiSSA's start recomputed by SVD, at rank {options.rank}", tuple(layers)))

@@ -27,11 +27,8 @@ def select_head(saved: Mapping[str, Tensor], task: str | None, architecture: Arc
     if task not in CLASSIFYING:
         return {}
     inside, pooler = f"{architecture.prefix}.", f"{architecture.prefix}.pooler."  # only some heads need a pooler
-    outside = {
-        name: tensor
-        for name, tensor in saved.items()
-        if (name.startswith(pooler) or not name.startswith(inside)) and not is_numbered(name)
-    }
+    names = (name for name in saved if name.startswith(pooler) or not name.startswith(inside))
+    outside = {name: saved[name] for name in names if not is_numbered(name)}
     per_token = find_roles(outside).token_axes
     return {name: tensor for name, tensor in outside.items() if name not in per_token}
 

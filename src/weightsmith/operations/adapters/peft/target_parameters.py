@@ -65,9 +65,6 @@ def _build_update(parts: Parts, parameter: Tensor, transposed: bool) -> tuple[in
     if len(parameter.shape) == 3:
         down = reshape(down, (experts, rank, down.shape[1]))
         up = permute(reshape(up, (up.shape[0], rank, experts)), (2, 0, 1))
-    update = (
-        swap_last_axes(multiply_factors(up, down))
-        if transposed and len(parameter.shape) == 3
-        else multiply_factors(up, down)
-    )
+    update = multiply_factors(up, down)
+    update = swap_last_axes(update) if transposed and len(parameter.shape) == 3 else update
     return (rank, update) if update.shape == parameter.shape else None

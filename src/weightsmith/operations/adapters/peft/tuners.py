@@ -55,10 +55,8 @@ def vera(layer: PeftLayer) -> None:
     rank = down.shape[0]
     up = narrow(layer.take("vera_B", (None, rank)), 0, 0, outputs)
     up = multiply_elements(up, as_matrix(layer.take("vera_lambda_b", up.shape[:1])))
-    layer.add(
-        1.0,
-        multiply(up, multiply_elements(narrow(down, 1, 0, inputs), as_matrix(layer.take("vera_lambda_d", (rank,))))),
-    )
+    scales = as_matrix(layer.take("vera_lambda_d", (rank,)))
+    layer.add(1.0, multiply(up, multiply_elements(narrow(down, 1, 0, inputs), scales)))
 
 
 def generate_vera_projections(config: PeftConfig, outputs: int, inputs: int) -> dict[str, Tensor]:

@@ -18,14 +18,8 @@ _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
 _LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _SCALINGS = {"linear": "linear", "dynamic_ntk": "dynamic"}  # PaddleNLP's name, and transformers'
 # Only one of the libraries acts on these, so they must have the value that changes nothing.
-_NEUTRAL = {
-    "alibi": False,
-    "use_long_sequence_strategies": False,
-    "attention_bias": False,
-    "mlp_bias": False,
-    "partial_rotary_factor": 1,
-    "rope_interleaved": False,
-}
+_SWITCHES = ("alibi", "use_long_sequence_strategies", "attention_bias", "mlp_bias", "rope_interleaved")
+_NEUTRAL = {**dict.fromkeys(_SWITCHES, False), "partial_rotary_factor": 1}
 _ONLY_IN_PADDLE = (
     *(fusion.setting for fusion in FUSIONS),
     *("alibi", "dpo_config", "paddlenlp_version", "seq_length", "tensor_parallel_degree", "quantization_config"),
@@ -63,11 +57,8 @@ def _translate(model: Checkpoint, rope: Callable[[Settings], Settings], dropped:
         raise WeightsmithError(
             f"{model.label} {found}. Only {', '.join(CLASSES)} convert between PaddleNLP and transformers."
         )
-    refuse(
-        f"The {CONFIG} of {model.label} needs a positive whole number for {key}."
-        for key in _SIZES
-        if type(config.get(key)) is not int or config[key] <= 0
-    )
+    odd = [key for key in _SIZES if type(config.get(key)) is not int or config[key] <= 0]
+    refuse(f"The {CONFIG} of {model.label} needs a positive whole number for {key}." for key in odd)
     unmatched = [f"{key} = {config[key]}" for key in _find_untranslatable(config)]
     try:
         translated = rope(config)

@@ -1,12 +1,13 @@
 """Renaming and transposing. Both libraries order the rotary dimensions alike, so nothing is permuted."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, refuse
 from weightsmith.naming.buffers import drop_stale_buffers
-from weightsmith.naming.paddle import TYING_TYPES, count_heads, is_tied, select_fused, with_fused
+from weightsmith.naming.paddle import TYING_TYPES, is_tied, select_fused, with_fused
+from weightsmith.naming.pipeline_layouts.entries import list_entries
+from weightsmith.naming.pipeline_layouts.schema import read_layout
 from weightsmith.naming.tying import TIE_SETTING, USUAL_HEAD
 from weightsmith.sidefiles import CONFIG
 from weightsmith.tensors.boxes import Shape
@@ -77,23 +78,8 @@ def _check_complete(model: Checkpoint, tied: bool) -> Checkpoint:
     return replace(model, files=model.files.with_setting(TIE_SETTING, tied))
 
 
-def _list_shapes(model: Checkpoint) -> Mapping[str, Shape]:
-    config, (heads, groups) = model.files.config, count_heads(model)
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    widths = {"q": hidden, "k": hidden // heads * groups, "v": hidden // heads * groups}
-    layer: dict[str, Shape] = {
-        **{f"self_attn.{name}_proj.weight": (width, hidden) for name, width in widths.items()},
-        **{
-            f"self_attn.{name}_proj.bias": (width,) for name, width in widths.items() if config["model_type"] == "qwen2"
-        },
-        "self_attn.o_proj.weight": (hidden, hidden),
-        **{f"mlp.{name}_proj.weight": (inner, hidden) for name in ("gate", "up")},
-        "mlp.down_proj.weight": (hidden, inner),
-        **{f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")},
-    }
-    layers = range(min(config["num_hidden_layers"], len(model.tensors)))
-    return {
-        **dict.fromkeys((EMBEDDING, USUAL_HEAD), (config["vocab_size"], hidden)),
-        **{f"{BODY}layers.{index}.{name}": shape for index in layers for name, shape in layer.items()},
-        f"{BODY}norm.weight": (hidden,),
-    }
+def _list_shapes(model: Checkpoint) -> dict[str, Shape]:
+    """List the tensors that both libraries expect: those of a Llama, and for Qwen2 three biases in each layer."""
+    biases = ("q_proj.bias", "k_proj.bias", "v_proj.bias") if model.files.config["model_type"] == "qwen2" else ()
+    entries = list_entries(read_layout("llama"), model)
+    return {entry.names[0]: entry.shape for entry in entries if not entry.spec.optional or entry.key.endswith(biases)}
