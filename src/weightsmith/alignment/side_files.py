@@ -3,16 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from weightsmith.alignment.settings import warn_of_other_config
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.naming.structure import Structure
 from weightsmith.storage.locate import WEIGHTS_SUFFIXES
 from weightsmith.tokenizer.vocabulary import Vocabulary, read_vocabulary
-
-# Settings that change what the same weights compute, or what their outputs mean.
-_SHAPING_SETTINGS = (
-    *("model_type", "hidden_act", "num_attention_heads", "num_key_value_heads", "id2label"),
-    *("rope_theta", "rope_scaling", "rope_parameters"),
-)
 
 
 def _list_alike(model: Structure, others: Sequence[Structure]) -> list[Checkpoint]:
@@ -39,14 +34,7 @@ def borrow_tokenizer(models: Sequence[Structure]) -> Checkpoint:
 def warn_of_other_settings(result: Checkpoint, primary: Checkpoint, other: Checkpoint) -> Checkpoint:
     """Pass on the other model's notes, and warn where its config differs from the one that the result keeps."""
     kept, lost = primary.files, other.files
-
-    def differs(key: str) -> bool:
-        stated = all(key in files.config or files.setting(key) is not None for files in (kept, lost))
-        return stated and kept.setting(key) != lost.setting(key)
-
-    text = f"{other.name} has other settings than {primary.name}, whose config is kept"
-    result = replace(result, notes=(*result.notes, *other.notes))
-    result = result.with_warning(text, filter(differs, _SHAPING_SETTINGS))
+    result = warn_of_other_config(replace(result, notes=(*result.notes, *other.notes)), primary, other)
     modules = (name for name in kept if name.endswith(WEIGHTS_SUFFIXES) and name in lost)
     text = f"weights in subfolders differ in {other.name} but are not merged; those of {primary.name} are kept"
     return result.with_warning(text, (n for n in modules if kept[n].contents() != lost[n].contents()))
