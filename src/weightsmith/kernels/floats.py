@@ -4,12 +4,12 @@ The conversions are the CPU's own where it has them, and otherwise integer arith
 Numba's cache notices changes only in a kernel's own file: after editing this one, delete `__pycache__`.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic, overload
 
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, Array
@@ -68,9 +68,12 @@ def _native_to_float16(_context: Any, _value: Any) -> Any:
 
 def _choose_float16_conversions() -> tuple[Any, Any]:
     """Use the CPU's instructions only where it has them, since Numba does not link LLVM's substitutes."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
-        return intrinsic(_native_from_float16), intrinsic(_native_to_float16)
+    with suppress(ImportError, AttributeError, ValueError):  # this is not a public interface of Numba
+        from numba.core.registry import cpu_target
+
+        triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+        if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
+            return intrinsic(_native_from_float16), intrinsic(_native_to_float16)
     return _from_float16, _to_float16
 
 
