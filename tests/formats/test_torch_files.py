@@ -189,6 +189,22 @@ def test_hostile_pickles(data, expected):
     assert expected in refused(*COPY)
 
 
+def test_a_huge_list_is_refused_without_being_built(monkeypatch):
+    from weightsmith.formats.containers import pickles
+
+    batches, extend = [], pickles._Machine.extend
+    monkeypatch.setattr(pickles._Machine, "extend", lambda *arguments: batches.append(1) or extend(*arguments))
+    batch = pickle.dumps([0] * 1000, 2)[5:-1]
+    assert pickle.loads(b"\x80\2]" + batch * 3 + b".") == [0] * 3000
+    rezip({"data.pkl": b"\x80\2]" + batch * 21_000 + b"."})
+    assert "instructions" in refused(*COPY)
+    assert len(batches) < 100
+
+
+def test_a_long_list_beside_the_weights_is_no_obstacle():
+    assert copied({"losses": [0.5, 7, None] * 30_000, "model": {"w": torch.ones(2)}})["w"].tolist() == [1, 1]
+
+
 @pytest.mark.parametrize(("limit", "expected"), [("PICKLE_STEPS", "instructions"), ("PICKLE", "short strings")])
 def test_pickle_size_limits(monkeypatch, limit, expected):
     from weightsmith import limits

@@ -4,9 +4,12 @@ Python's own cannot serve: it loads array data that sits inside a pickle, and ha
 """
 
 import io
+import pickletools
+import re
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from weightsmith import limits
@@ -61,6 +64,9 @@ _PUT_WIDTHS = {b"q": 1, b"r": 4}
 _GET_WIDTHS = {b"h": 1, b"j": 4}
 _SKIPPED = {b"\x80": 1, b"\x95": 8}  # the protocol's number, a frame's length
 
+_RUN = 1024  # instructions that are counted at a time, without being run
+_RUNS_BETWEEN_COUNTS = 64
+
 
 def load(
     file: io.BufferedReader,
@@ -110,7 +116,10 @@ class _Machine:
 
     def run(self) -> Any:
         stack, memo = self.stack, self.memo
-        for _ in range(limits.PICKLE_STEPS.most):
+        next_count = _RUNS_BETWEEN_COUNTS * _RUN
+        for step in range(limits.PICKLE_STEPS.most):
+            if step == next_count:
+                next_count = self.count_ahead(step) + _RUNS_BETWEEN_COUNTS * _RUN
             code = self.take(1)
             if code in _PUT_WIDTHS:
                 memo[self.count(_PUT_WIDTHS[code])] = stack[-1]
@@ -133,6 +142,15 @@ class _Machine:
             else:
                 self.build(code)
         raise limits.PICKLE_STEPS.refusal(self.source.label)
+
+    def count_ahead(self, steps: int) -> int:
+        """Count the instructions of fixed length that come next, so that a huge list is refused without being built."""
+        start = position = self.file.tell()
+        while run := _compile_run().match(self.file.read(9 * _RUN)):
+            steps, position = steps + _RUN, self.file.seek(position + run.end())
+            limits.PICKLE_STEPS.check(steps, self.source.label)
+        self.file.seek(start)
+        return steps
 
     def build(self, code: bytes) -> None:
         stack = self.stack
@@ -228,6 +246,17 @@ class _Machine:
         if isinstance(maker, Global) and maker.name in self.constructors:
             return self.constructors[maker.name](*arguments)
         return Opaque(maker, arguments)
+
+
+@cache
+def _compile_run() -> re.Pattern[bytes]:
+    """Compile a pattern for `_RUN` instructions of fixed length, which is 9 bytes at most."""
+    codes = dict.fromkeys((0, 1, 2, 4, 8), b"")
+    for opcode in pickletools.opcodes:
+        if (width := opcode.arg.n if opcode.arg else 0) in codes and opcode.name != "STOP":
+            codes[width] += re.escape(opcode.code.encode("latin-1"))
+    choices = b"|".join(b"[%b]" % group + b"." * width for width, group in codes.items())
+    return re.compile(b"(?:%b){%d}" % (choices, _RUN), re.DOTALL)
 
 
 def _build_ordered_dict(pairs: Any = ()) -> dict[Any, Any]:
