@@ -198,3 +198,30 @@ def test_merge_takes_lazy_models_and_parameters_for_each():
     recipe = recipe_of("ties", {"a": {"weight": 3}, "b": {"weight": 1}}, "base")
     assert_matches_float64(recipe, family, read_tensors("out"))
     assert model[QUERY].shape == (16, 16) and model[NORM].dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        recipe_of("slerp", {"a": {}}, "base", t=0.1),
+        recipe_of("nuslerp", {"base": {"weight": 9}, "a": {"weight": 1}}),
+        recipe_of("multislerp", {"base": {"weight": 9}, "a": {"weight": 1}}),
+    ],
+    ids=lambda recipe: recipe["merge_method"],
+)
+def test_weights_count_on_a_tensor_with_a_mask(recipe):
+    base = normal(8, 16)
+    base[3, 4] = -math.inf
+    family = write_bare({"weight": base})
+    result = torch.from_numpy(ws.merge_recipe(recipe)["weight"].read())
+    torch.testing.assert_close(result, 0.9 * base + 0.1 * family["a"]["weight"])
+
+
+@pytest.mark.parametrize("scale", [2.0**-24, 2.0**-60])
+def test_karcher_scales_with_its_inputs(scale):
+    family, recipe = write_bare({"weight": normal(8, 16)}), DETERMINISTIC["karcher"]
+    for name, tensors in family.items():
+        write_tensors(name, {"weight": scale * tensors["weight"]})
+    assert_matches_float64(
+        recipe, family, {"weight": torch.from_numpy(ws.merge_recipe(recipe)["weight"].read()) / scale}
+    )

@@ -35,9 +35,8 @@ class MixtureWeights(Statistic[Array]):
         gram = np.zeros((count, count, *lines))
         for box, part in evaluator.map(self._multiply_terms, split_into_tiles(shape, choose_block_size(count))):
             gram[whole((count, count)) + (() if self.axis is None else along(box, self.axis, 0, 1))] += part
-        if not np.isfinite(gram).all():  # the mean keeps a mask of -inf that all share, and any other NaN or Inf
-            return np.full((count, *lines), 1 / count)
-        return self.rule(gram, *self.arguments)
+        # Terms with NaN or Inf have no angle. Taken as parallel, they are averaged, which keeps a shared mask of -inf.
+        return self.rule(np.where(np.isfinite(gram).all((0, 1)), gram, 1), *self.arguments)
 
     def _multiply_terms(self, box: Box, evaluator: Evaluator) -> tuple[Box, Array]:
         from weightsmith.kernels.floats import flatten

@@ -61,9 +61,10 @@ def karcher(blend: Blend) -> Tensor:
 def _weigh_karcher_mean(gram: Array, iterations: int, tolerance: float) -> Array:
     """Find the mean by gradient descent on the sphere, writing every vector as its weights on the models."""
     lengths = np.sqrt(np.diag(gram))
-    units = (np.eye(len(gram)) / np.where(lengths > 0, lengths, 1))[lengths > tolerance]
-    if not len(units):
+    if not lengths.any():
         return np.zeros(len(gram))
+    # A model that is next to nothing beside the others gives no direction.
+    units = (np.eye(len(gram)) / np.where(lengths > 0, lengths, 1))[lengths / lengths.max() > min(tolerance, 0.5)]
     mean = units.mean(0)
     mean = mean / length if (length := _compute_length(mean, gram)) > tolerance else units[0]
     for _ in range(iterations):
