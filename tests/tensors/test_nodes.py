@@ -131,3 +131,24 @@ def test_a_statistic_is_found_and_survives_pickling():
     assert len(list_statistics(tensor)) == 1
     assert tensor.read()[4:].tolist() == [[4.5, 5.5, 6.5]] * 2
     assert pickle.loads(pickle.dumps(tensor)).read((slice(-1, None),)).tolist() == [[4.5, 5.5, 6.5]]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_shuffled_rows_are_read_in_bulk(axis, monkeypatch):
+    values = np.random.default_rng(0).random((60_000, 64), FLOAT32)
+    values, order = np.ascontiguousarray(np.moveaxis(values, 0, axis)), np.random.default_rng(1).permutation(60_000)
+    tensor, sizes, fetch = views.take(constant(values), order, axis), [], stored.Stored.fetch
+
+    def counted(*arguments):
+        sizes.append((result := fetch(*arguments)).size)
+        return result
+
+    monkeypatch.setattr(stored.Stored, "fetch", counted)
+    result = np.concatenate([tensor.read(box) for box in tensor.tiles()])
+    np.testing.assert_array_equal(result, values.take(order, axis))
+    assert len(sizes) <= 20 and max(sizes) <= views.TILE
+
+
+def test_a_bad_value_in_a_row_that_is_not_taken_does_no_harm():
+    values = constant(np.array([[1], [np.nan], [3]], FLOAT32))
+    assert views.take(add_changes(values, [Change(1, values)]), [2, 0]).read().tolist() == [[6], [2]]

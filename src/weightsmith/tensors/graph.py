@@ -29,6 +29,11 @@ class Node:
         return any(node.is_remote for node in self.inputs)
 
     @property
+    def rereads(self) -> bool:
+        """Whether it may go over its inputs several times."""
+        return False
+
+    @property
     def bounds(self) -> Box:
         return ()
 
@@ -52,6 +57,8 @@ def _find_nodes(value: object) -> Iterator[Node]:
 @dataclass(frozen=True, eq=False)
 class Statistic(Node, ABC, Generic[Value]):
     """A value that is computed once, and shared by all the tiles that need it until it is released."""
+
+    rereads = True
 
     @abstractmethod
     def compute(self, evaluator: "Evaluator") -> Value:
@@ -85,13 +92,13 @@ def forecast_reads(steps: Iterable[Iterable[Node]]) -> list[list[ByteRange]]:
     seen: set[object] = set()
 
     def visit(node: Node, box: Box, step: int, once: bool) -> Iterator[ByteRange]:
-        is_statistic = isinstance(node, Statistic)  # computed for one step only, perhaps in several passes
+        is_statistic = isinstance(node, Statistic)  # computed for one step only
         if node.is_remote and (key := id(node) if is_statistic else (id(node), repr(box), step, once)) not in seen:
             seen.add(key)
             yield from node.locate_bytes(box, once)
             for inner, inner_box in node.locate_inputs(box):
                 if all(axis.stop > axis.start for axis in inner_box):
-                    yield from visit(inner, inner_box, step, once and not is_statistic)
+                    yield from visit(inner, inner_box, step, once and not node.rereads)
 
     return [
         [need for node in nodes for need in visit(node, node.bounds, step, True)] for step, nodes in enumerate(steps)

@@ -22,9 +22,11 @@ from weightsmith.tensors.boxes import (
     shift_box,
     whole,
 )
-from weightsmith.tensors.evaluator import Evaluator
+from weightsmith.tensors.evaluator import Evaluator, NotFiniteError
 from weightsmith.tensors.stored import STRIDED_TILE, Stored, count_span, make_strided
 from weightsmith.tensors.tensor import TILE, Tensor
+
+LARGEST_GAP = 1 << 16  # unwanted elements between two rows that cost less to read than to skip
 
 
 @dataclass(frozen=True)
@@ -150,14 +152,33 @@ class Take(Tensor):
     axis: int
     indices: bytes = field(repr=False)  # int64; bytes keep the node comparable
 
+    @cached_property
+    def rereads(self) -> bool:
+        steps = np.diff(np.frombuffer(self.indices, np.int64))
+        return bool(np.count_nonzero(steps < 0) > steps.size / 100)  # shuffled, not merely with a few rows moved
+
     def locate_inputs(self, box: Box) -> Iterator[tuple[Tensor, Box]]:
         yield self.inner, self.inner.bounds
 
     def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
         wanted, order = np.unique(np.frombuffer(self.indices, np.int64)[box[self.axis]], return_inverse=True)
-        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
-        pieces = [self.inner.fetch(along(box, self.axis, int(r[0]), int(r[-1]) + 1), dtype, evaluator) for r in runs]
-        return _join(pieces, self.axis).take(order, self.axis)
+        try:
+            rows = self._fetch_rows(wanted, LARGEST_GAP, box, dtype, evaluator)
+        except NotFiniteError:  # perhaps only in a gap
+            rows = self._fetch_rows(wanted, 0, box, dtype, evaluator)
+        return rows.take(order, self.axis)
+
+    def _fetch_rows(self, wanted: Array, gap: int, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
+        """Read sorted rows in runs of about a tile at most, each across gaps of up to `gap` elements."""
+        width = math.prod(extent(along(box, self.axis, 0, 1)))
+        blocks = (wanted - wanted[0]) // max(TILE // width, wanted.size)
+        ends = ((np.diff(wanted) - 1) * width > gap) | (np.diff(blocks) > 0)
+        pieces = []
+        for run in np.split(wanted, np.flatnonzero(ends) + 1):
+            first, last = int(run[0]), int(run[-1]) + 1
+            piece = self.inner.fetch(along(box, self.axis, first, last), dtype, evaluator)
+            pieces.append(piece if run.size == last - first else piece.take(run - first, self.axis))
+        return _join(pieces, self.axis)
 
 
 def _join(pieces: list[Array], axis: int) -> Array:
