@@ -1,5 +1,7 @@
 """Quantised bases, against bitsandbytes and torch."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -9,7 +11,16 @@ import weightsmith as ws
 from support.adapters import TOLERANCE, adapted, merged, outputs, relative_error, write_lora
 from support.architectures import tiny_model
 from support.cli import refused, succeeds
-from support.models import QUERY, assert_same_tensors, load_model, read_json, read_tensors, write_llama, write_tensors
+from support.models import (
+    QUERY,
+    assert_same_tensors,
+    load_model,
+    read_json,
+    read_tensors,
+    write_json,
+    write_llama,
+    write_tensors,
+)
 from weightsmith.formats.quantised.four_bit import round_trip
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -128,3 +139,75 @@ def test_fp8_is_multiplied_by_its_scales_in_every_command(settings, suffix, grid
 def test_other_schemes_are_refused_by_name(settings, extra, message):
     write_llama("base", extra=extra, config={"quantization_config": settings})
     assert message in refused("convert", "base", "-o", "out")
+
+
+LAYER = QUERY.removesuffix(".weight")
+CODES = torch.arange(256.0).reshape(16, 16).to(torch.float8_e4m3fn)
+FP8 = {QUERY: CODES, f"{QUERY}_scale": torch.tensor(0.5)}
+
+
+def find_notes(report, name):
+    return [note["text"] for note in report["notes"] if name in note["names"]]
+
+
+def test_parameters_that_end_like_activation_scales_are_kept():
+    names = "model.layers.0.altup.correct_output_scale", "model.per_layer_input_scale", "model.router_input_scale"
+    parameters = {name: torch.randn(16) for name in names}
+    write_llama("base", extra=FP8 | parameters, config={"quantization_config": {"quant_method": "fp8"}})
+    succeeds("convert", "base", "-o", "out")
+    assert_same_tensors({name: read_tensors("out")[name] for name in names}, parameters)
+
+
+def test_every_tensor_that_dequantising_removes_is_named_with_its_rule():
+    dropped = [f"{LAYER}.input_scale", f"{LAYER}.input_scale_ub", "model.layers.0.self_attn.k_scale"]
+    four_bits = {name.replace(".0.", ".1."): t for name, t in quantised(torch.randn(16, 16), "nf4")[0].items()}
+    stored = write_llama("base", extra=FP8 | four_bits | {name: torch.ones(1) for name in dropped})
+    report = succeeds("convert", "base", "-o", "out", "--json").json
+    gone = stored.keys() - read_tensors("out").keys()
+    assert len(gone) == 7
+    for name in gone:
+        (text,) = find_notes(report, name)
+        assert ("so dropped" if name in dropped else "used up") in text
+
+
+@pytest.mark.parametrize("place", ["hf_quant_config.json", "compression_config"])
+@pytest.mark.parametrize("has_codes", [True, False])
+def test_a_declaration_goes_with_the_scales(place, has_codes):
+    settings = {"quant_method": "compressed-tensors", "format": "float-quantized" if has_codes else "dense"}
+    write_llama("base", extra=FP8 if has_codes else {}, config={} if "." in place else {place: settings})
+    if "." in place:
+        write_json(Path("base", place), {"quantization": {"quant_algo": "FP8" if has_codes else None}})
+    report = succeeds("convert", "base", "-o", "out", "--json").json
+    assert (Path("out", place).exists() or place in read_json("out/config.json")) != has_codes
+    if has_codes:
+        assert find_notes(report, place) and torch.equal(read_tensors("out")[QUERY], CODES.float() / 2)
+
+
+def test_codes_with_unknown_scales_can_only_be_copied():
+    stored = write_llama("base", extra={QUERY: CODES, f"{LAYER}.scale_weight": torch.tensor(0.5)})
+    write_llama("plain", extra={f"{LAYER}.scale_weight": torch.tensor(0.5)})
+    for command in (("convert", "base", "--dtype", "bfloat16"), ("calc", "(a + b)/2", "a=plain", "b=base")):
+        assert f"no scales that weightsmith knows for {QUERY}" in refused(*command, "-o", "out")
+    succeeds("convert", "base", "-o", "out")
+    assert_same_tensors(read_tensors("out"), stored)
+
+
+def test_plain_fp8_weights_are_cast():
+    write_llama("base", extra={QUERY: CODES})
+    succeeds("convert", "base", "--dtype", "float32", "-o", "out")
+    assert torch.equal(read_tensors("out")[QUERY], CODES.float())
+
+
+@pytest.mark.parametrize("inner", [4, 8, 6])
+def test_llama_4s_fbgemm_scales_belong_to_the_outputs(inner):
+    """In the shapes of transformers' FbgemmFp8Llama4TextExperts, whose kernels scale each output."""
+    shapes = {"down_proj": [(2, inner, 4), (2, 4, 1)], "gate_up_proj": [(2, 4, 2 * inner), (2, 1, 2 * inner)]}
+    stored, expected = {}, {}
+    for part, (shape, grid) in shapes.items():
+        name = f"model.layers.0.feed_forward.experts.{part}"
+        codes, scales = torch.randn(shape).to(torch.float8_e4m3fn), torch.rand(grid)
+        stored |= {name: codes, f"{name}_scale": scales}
+        expected[name] = codes.float() * scales.reshape(2, 1, -1)
+    write_llama("base", extra=stored, config={"quantization_config": {"quant_method": "fbgemm_fp8"}})
+    model = ws.open("base")
+    assert_same_tensors({name: as_torch(model[name].read()) for name in expected}, expected)
