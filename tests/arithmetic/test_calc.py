@@ -179,3 +179,11 @@ def test_python_operators():
     assert load_model("out").dtype == torch.bfloat16
     with pytest.raises(TypeError):
         first * second
+
+
+def test_an_update_too_small_to_matter_gets_no_warning():
+    weight = write_llama("a", dtype=torch.bfloat16)[QUERY].clone()
+    weight.view(torch.int16)[0, 0] += 1
+    write_llama("b", dtype=torch.bfloat16, extra={QUERY: weight})
+    report = ((ws.open("a") + ws.open("b")) / 2).save("out")
+    assert report.retained == 0 and not report.warnings

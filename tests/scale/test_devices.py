@@ -55,6 +55,12 @@ def test_without_torch_the_extra_is_named(models, monkeypatch):
         assert 'pip install ".[torch]"' in refused(*job(), "-o", "out", "--device", device)
 
 
+def test_gpu_without_torch_says_that_torch_is_missing(models, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    notice = succeeds(*job(), "-o", "out", "--device", "gpu").err
+    assert "torch is not installed" in notice and ".[torch]" in notice and "no CUDA GPU" not in notice
+
+
 def test_devices_on_a_machine_with_two_gpus():
     assert [resolve_device(name, lambda: 2) for name in ("cpu", "gpu", "cuda:1")] == ["cpu", "cuda", "cuda:1"]
     with pytest.raises(Exception, match="only 2 found"):

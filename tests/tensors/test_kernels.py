@@ -105,7 +105,7 @@ def test_sums_match_torch_in_float32(kernels, seed, dtype, size, weights, spread
     anchor, *others = ((spread * random.standard_normal(size)).astype(dtype) for _ in range(1 + 2 * len(weights)))
     differences = list(zip(weights, others[::2], others[1::2], strict=True))
     update = sum(w * (to_torch(plus).float() - to_torch(minus).float()) for w, plus, minus in differences)
-    out, bad, _, _ = kernels.combine(anchor, differences, FLOAT32, dtype)
+    out, bad, *_ = kernels.combine(anchor, differences, FLOAT32, dtype)
     assert not bad
     assert torch.equal(to_torch(out), (to_torch(anchor).float() + update).to(getattr(torch, dtype.name)))
 
@@ -132,7 +132,7 @@ def test_bad_values_are_found_anywhere(kernels, position, anchor, plus, minus, i
     arrays = np.zeros((3, 100_000), FLOAT16)
     arrays[:, position] = anchor, plus, minus
     for count in (1, 2):
-        out, bad, _, _ = kernels.combine(arrays[0], [(1 / count, arrays[1], arrays[2])] * count, FLOAT32, FLOAT16)
+        out, bad, *_ = kernels.combine(arrays[0], [(1 / count, arrays[1], arrays[2])] * count, FLOAT32, FLOAT16)
         assert bool(bad) == is_bad
         assert is_bad or out[position] == (anchor if anchor < 0 else np.float16(anchor + plus))
 
@@ -141,9 +141,12 @@ def test_the_rounding_measure_is_close_to_float64(kernels):
     random = np.random.default_rng(0)
     anchor = random.standard_normal(500_000).astype(BFLOAT16)
     update = (0.002 * random.standard_normal(anchor.size)).astype(FLOAT32)
-    out, _, update_size, error_size = kernels.combine(anchor, [(1.0, update, None)], FLOAT32, BFLOAT16)
+    out, _, update_size, error_size, moved, magnitude = kernels.combine(
+        anchor, [(1.0, update, None)], FLOAT32, BFLOAT16
+    )
     assert update_size == pytest.approx(np.square(update.astype(FLOAT64)).sum(), rel=0.05)
     assert error_size == pytest.approx(np.square(out.astype(FLOAT64) - anchor.astype(FLOAT64) - update).sum(), rel=0.05)
+    assert [moved, magnitude] == pytest.approx([np.abs(x.astype(FLOAT64)).sum() for x in (update, anchor)], rel=0.05)
 
 
 def test_float8_overflow_is_counted(kernels):

@@ -7,8 +7,10 @@ from typing import Any
 from weightsmith.engine.plan import Plan, count_elements
 from weightsmith.history import Note
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT32
+from weightsmith.tensors.evaluator import Rounding
 
 LOW_RETENTION = 0.9
+NEGLIGIBLE = 1e-4  # the mean size of an update that is no loss, as a share of the weights' mean size
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,14 @@ class Report:
         return asdict(self) | {"size": self.size}
 
 
-def make_report(plan: Plan, output: str, sizes: Mapping[str, int], retained: float | None, seconds: float) -> Report:
+def make_report(plan: Plan, output: str, sizes: Mapping[str, int], rounding: Rounding, seconds: float) -> Report:
     checkpoint, counts = plan.checkpoint, count_elements(plan.checkpoint)
     dtypes = {dtype.name: count for dtype, count in counts.most_common()}
     commonest = next(iter(dtypes), None)
     if commonest == FLOAT32.name and plan.options.dtype is None:
         checkpoint = checkpoint.with_note("the weights are float32; --dtype bfloat16 would halve their size")
-    if retained is not None and retained < LOW_RETENTION:
+    retained = rounding.retained
+    if retained is not None and retained < LOW_RETENTION and rounding.moved >= NEGLIGIBLE * rounding.magnitude:
         finer = "float16 or float32" if commonest == BFLOAT16.name else "float32"
         text = f"only {retained:.0%} of the update survived rounding to {commonest}; --dtype {finer} keeps more"
         checkpoint = checkpoint.with_note(text, warning=True)

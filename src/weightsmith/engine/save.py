@@ -37,7 +37,7 @@ def save(checkpoint: Checkpoint, output: str, options: SaveOptions, progress: Pr
     if options.ray is None:  # on a cluster, the workers' devices count
         options = replace(options, device=resolve_device(options.device))
     plan = make_plan(checkpoint, os.path.basename(os.path.normpath(output)), options)
-    sizes, retained = {file.name: file.size for file in plan.files}, None
+    sizes, rounding = {file.name: file.size for file in plan.files}, Rounding()
     try:
         destination = _open_destination(output, plan)
         destination.check_apart(list_origins(checkpoint.history))
@@ -45,11 +45,11 @@ def save(checkpoint: Checkpoint, output: str, options: SaveOptions, progress: Pr
             destination.check_replaceable(sizes)
             destination.check_space(plan.size)
         else:
-            sizes, retained = _sum_receipts(_write(plan, destination, progress))
+            sizes, rounding = _sum_receipts(_write(plan, destination, progress))
             plan = plan.with_findings()
     except OSError as error:
         raise _explain_os_error(error, plan, output) from error
-    return make_report(plan, output, sizes, retained, time.monotonic() - started)
+    return make_report(plan, output, sizes, rounding, time.monotonic() - started)
 
 
 def _open_destination(output: str, plan: Plan) -> Destination:
@@ -138,9 +138,11 @@ def _build_record(plan: Plan, receipts: Mapping[str, Receipt], evaluator: Evalua
     return CopiedFile(RECORD, json_file(RECORD, record))
 
 
-def _sum_receipts(receipts: Mapping[str, Receipt]) -> tuple[dict[str, int], float | None]:
-    rounding = Rounding(sum(r.update for r in receipts.values()), sum(r.error for r in receipts.values()))
-    return {name: receipt.size for name, receipt in receipts.items()}, rounding.retained
+def _sum_receipts(receipts: Mapping[str, Receipt]) -> tuple[dict[str, int], Rounding]:
+    rounding = Rounding()
+    for receipt in receipts.values():
+        rounding.add(Rounding(receipt.update, receipt.error, receipt.moved, receipt.magnitude))
+    return {name: receipt.size for name, receipt in receipts.items()}, rounding
 
 
 def _explain_os_error(error: OSError, plan: Plan, output: str) -> WeightsmithError:

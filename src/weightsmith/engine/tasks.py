@@ -17,6 +17,8 @@ class Receipt(NamedTuple):
     size: int
     update: float  # as in `Rounding`
     error: float
+    moved: float = 0.0
+    magnitude: float = 0.0
 
 
 def write_file(file: OutputFile, stage: Stage, count: Count, evaluator: Evaluator) -> Receipt:
@@ -29,7 +31,7 @@ def write_file(file: OutputFile, stage: Stage, count: Count, evaluator: Evaluato
 
     with ExitStack() as cleanup, stage.open_sink(file, on_written) as sink:
         file.write(sink, replace(evaluator, rounding=rounding, scratch=stage.scratch, cleanup=cleanup))
-    return Receipt(file.name, size, float(rounding.update), float(rounding.error))
+    return Receipt(file.name, size, **vars(rounding))
 
 
 def write_files(

@@ -25,7 +25,7 @@ class Backend(Protocol):
         differences: Sequence[tuple[float, Array, Array | None]],
         work: DType,
         dtype: DType,
-    ) -> tuple[Array, int, float, float]: ...
+    ) -> tuple[Array, int, float, float, float, float]: ...
 
     def matmul(self, left: Array, right: Array) -> Array: ...
 
@@ -56,13 +56,14 @@ def resolve_device(device: str, count_gpus: Callable[[], int] = _count_gpus) -> 
         import_extra("torch", "torch", "`device='torch'`")
     if device in ("cpu", "torch"):
         return device
-    gpus = count_gpus()
+    gpus, has_torch = count_gpus(), find_spec("torch")
+    lack = "no CUDA GPU is available" if has_torch else "torch is not installed"
     if device == "gpu":
         if not gpus:
-            notify("no CUDA GPU is available, so this runs on the CPU")
+            notify(f"{lack}, so this runs on the CPU" + ("" if has_torch else '; a GPU needs pip install ".[torch]"'))
         return "cuda" if gpus else "cpu"
     if int(device.partition(":")[2] or 0) >= gpus:
-        found = f"only {gpus} found, numbered from 0" if gpus else "no CUDA GPU is available"
+        found = f"only {gpus} found, numbered from 0" if gpus else lack
         raise WeightsmithError(
             f"Cannot use `device={device!r}`: {found}. It takes an NVIDIA GPU and a CUDA build of torch "
             '(pip install ".[torch]"). Leave the option out to compute on the CPU.'

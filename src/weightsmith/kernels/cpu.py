@@ -25,16 +25,16 @@ def convert(values: Array, dtype: DType) -> tuple[Array, int, int]:
 
 def combine(
     anchor: Array | None, differences: Sequence[Difference], work: DType, dtype: DType
-) -> tuple[Array, int, float, float]:
+) -> tuple[Array, int, float, float, float, float]:
     """Compute `anchor + sum(differences)` in `work`, and round it to `dtype`.
 
-    Also tells whether a value is bad and, given an anchor, estimates the squared sizes of the update and of the
-    rounding error.
+    Also tells whether a value is bad and, given an anchor, estimates the four sums of `Rounding`.
     """
     if dtype in FLOAT8:
-        exact, bad, update, _ = combine(anchor, differences, work, FLOAT32)
+        exact, bad, update, _, moved, magnitude = combine(anchor, differences, work, FLOAT32)
         out, before, after = convert(exact, dtype)
-        return out, bad + after - before, update, float(np.sum(np.square(out.astype(FLOAT32) - exact)))
+        error = float(np.sum(np.square(out.astype(FLOAT32) - exact)))
+        return out, bad + after - before, update, error, moved, magnitude
     partial = None
     for weight, plus, minus in differences[:-1]:
         total = np.empty(plus.size, work)
@@ -49,9 +49,10 @@ def combine(
     if out.size <= sample or _sum(work.type(weight), *arrays):
         sample = out.size
     elif anchor is None:
-        return out, 0, 0.0, 0.0
-    bad, update, error = _sum_carefully(work.type(weight), *(None if a is None else a[:sample] for a in arrays))
-    return out, bad, update * out.size / sample, error * out.size / sample
+        return out, 0, 0.0, 0.0, 0.0, 0.0
+    bad, *sums = _sum_carefully(work.type(weight), *(None if a is None else a[:sample] for a in arrays))
+    update, error, moved, magnitude = (total * out.size / sample for total in sums)
+    return out, bad, update, error, moved, magnitude
 
 
 def _flatten_all(*arrays: Array | None) -> list[Array | None]:
@@ -99,10 +100,10 @@ def _sum(weight: Any, out: Any, anchor: Any, partial: Any, plus: Any, minus: Any
 @kernel
 def _sum_carefully(
     weight: Any, out: Any, anchor: Any, partial: Any, plus: Any, minus: Any
-) -> tuple[bool, float, float]:
+) -> tuple[bool, float, float, float, float]:
     work = type(weight)
     zero, infinity = work(0), work(np.inf)
-    bad, update_size, error_size = False, zero, zero
+    bad, update_size, error_size, moved, magnitude = False, zero, zero, zero, zero
     for i in range(out.size):
         update = work(widen(plus[i]))
         if minus is not None:
@@ -123,4 +124,6 @@ def _sum_carefully(
         error = rounded - value if finite else zero
         update_size = accumulate(update_size, update * update)
         error_size = accumulate(error_size, error * error)
-    return bad, update_size, error_size
+        moved = accumulate(moved, abs(update))
+        magnitude = accumulate(magnitude, abs(start) if finite else zero)
+    return bad, update_size, error_size, moved, magnitude

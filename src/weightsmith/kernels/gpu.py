@@ -37,7 +37,7 @@ class TorchKernels:
     @_explain_out_of_memory()
     def combine(
         self, anchor: Array | None, differences: Sequence[tuple[float, Array, Array | None]], work: DType, dtype: DType
-    ) -> tuple[Array, int, float, float]:
+    ) -> tuple[Array, int, float, float, float, float]:
         precision, update = _to_torch_dtype(work), None
         for weight, plus, minus in differences:
             change = self._send(plus).to(precision)
@@ -53,7 +53,8 @@ class TorchKernels:
         finite = rounded.isfinite()
         bad = ~(finite | ((start == -np.inf) & (update == 0)))
         error = torch.where(finite, rounded.to(precision) - value, 0)
-        return out, int(bad.any()), float(update.square().sum()), float(error.square().sum())
+        moved, magnitude = float(update.abs().sum()), float(torch.where(finite, start, 0).abs().sum())
+        return out, int(bad.any()), float(update.square().sum()), float(error.square().sum()), moved, magnitude
 
     @_explain_out_of_memory()
     def matmul(self, left: Array, right: Array) -> Array:

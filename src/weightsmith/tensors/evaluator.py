@@ -35,14 +35,16 @@ class NotFiniteError(WeightsmithError):
 
 @dataclass
 class Rounding:
-    """Squared sizes of the updates that were asked for, and of the errors that rounding added to them."""
+    """Sums over the elements that were updated and rounded."""
 
-    update: float = 0.0
-    error: float = 0.0
+    update: float = 0.0  # squared
+    error: float = 0.0  # that rounding added, squared
+    moved: float = 0.0  # the updates' magnitudes
+    magnitude: float = 0.0  # of the weights that they were added to
 
     def add(self, other: "Rounding") -> None:
-        self.update += other.update
-        self.error += other.error
+        for name, total in vars(other).items():
+            setattr(self, name, getattr(self, name) + total)
 
     @property
     def retained(self) -> float | None:

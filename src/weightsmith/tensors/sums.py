@@ -35,14 +35,14 @@ class WeightedSum(Arithmetic):
         operands = {id(operand): operand for operand in self.operands}  # the anchor is often a subtrahend too
         values = {key: operand.fetch_exact(box, evaluator) for key, operand in operands.items()}
         differences = [(weight, values[id(plus)], values.get(id(minus))) for weight, plus, minus in self.changes]
-        out, bad, update, error = evaluator.kernels.combine(
+        out, bad, *sums = evaluator.kernels.combine(
             values.get(id(self.anchor)), differences, self.precision, self.precision if dtype is None else dtype
         )
         if dtype is not None:
             if bad:
                 raise NotFiniteError(dtype)
             if self.anchor and evaluator.rounding:
-                evaluator.rounding.add(Rounding(update, error))
+                evaluator.rounding.add(Rounding(*map(float, sums)))
         return out
 
 
