@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.history import NO_CHECKS, Note, Origin, SaveChecks, Step, list_origins
+from weightsmith.history import NO_CHECKS, Note, Origin, SaveChecks, Step, walk_history
 from weightsmith.sidefiles import SideFiles
 from weightsmith.tensors.tensor import Tensor
 
@@ -63,7 +63,11 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        return list_origins(self.history)[0].name
+        return self.history.first_origin.name
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the steps from the oldest on, so that a long history needs no deep recursion."""
+        return {"_steps": walk_history(self.history), **vars(self)}
 
     def expect(self, *kinds: Kind) -> "Checkpoint":
         if self.kind not in kinds:

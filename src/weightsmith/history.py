@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from weightsmith.storage.source import Source
-from weightsmith.tensors.graph import Statistic
+from weightsmith.tensors.graph import Statistic, walk
 from weightsmith.tensors.tensor import Tensor
 
 
@@ -43,6 +43,10 @@ class Origin:
     format: str = "huggingface"  # the module of `formats` that read it
     checks = NO_CHECKS
 
+    @property
+    def first_origin(self) -> "Origin":
+        return self
+
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -50,11 +54,18 @@ class Step:
 
     operation: str
     parameters: Mapping[str, Any]
-    inputs: Mapping[str, "Step | Origin"]
+    inputs: Mapping[str, "Step | Origin"] = field(repr=False)
     checks: SaveChecks = NO_CHECKS
+    first_origin: Origin = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "first_origin", next(iter(self.inputs.values())).first_origin)
+
+
+def walk_history(history: Step | Origin) -> list[Step | Origin]:
+    """List each step and input once, after those that it was made from."""
+    return walk(history, lambda step: step.inputs.values() if isinstance(step, Step) else ())
 
 
 def list_origins(history: Step | Origin) -> list[Origin]:
-    if isinstance(history, Origin):
-        return [history]
-    return list(dict.fromkeys(origin for source in history.inputs.values() for origin in list_origins(source)))
+    return [origin for origin in walk_history(history) if isinstance(origin, Origin)]

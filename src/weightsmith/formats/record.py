@@ -9,7 +9,8 @@ import xxhash
 
 from weightsmith.checkpoint import Checkpoint, DeltaInfo, Kind, PipelineInfo
 from weightsmith.errors import WeightsmithError
-from weightsmith.history import Origin, Step
+from weightsmith.formats.ancestors import fold_history, get_ancestors
+from weightsmith.history import Origin, Step, walk_history
 from weightsmith.storage.source import Source
 from weightsmith.tensors.evaluator import SERIAL, Evaluator
 from weightsmith.tensors.graph import Statistic
@@ -27,7 +28,7 @@ def build_record(checkpoint: Checkpoint, evaluator: Evaluator = SERIAL) -> dict[
         "weightsmith_version": __version__,
         "kind": checkpoint.kind.value,
         "metadata": _build_metadata(checkpoint, evaluator),
-        "history": describe(checkpoint.history, evaluator),
+        **describe_history(checkpoint.history, evaluator),
         "notes": [asdict(note) for note in checkpoint.notes],
     }
 
@@ -48,13 +49,20 @@ def read_metadata(record: Mapping[str, Any]) -> tuple[DeltaInfo | None, Pipeline
     return DeltaInfo(**delta) if delta else None, layout
 
 
-def describe(history: Step | Origin, evaluator: Evaluator = SERIAL) -> dict[str, Any]:
-    if isinstance(history, Step):
-        inputs = {role: describe(source, evaluator) for role, source in history.inputs.items()}
-        return {"operation": history.operation, "parameters": dict(history.parameters), "inputs": inputs}
-    identity = {"commit": history.commit} if history.commit else {"fingerprint": fingerprint(history, evaluator)}
-    earlier = {"history": history.record["history"]} if "history" in history.record else {}
-    return {"name": history.name, **identity, **earlier}
+def describe_history(history: Step | Origin, evaluator: Evaluator = SERIAL) -> dict[str, Any]:
+    """Return the record's keys for a history, which includes those in its inputs' records."""
+    entries: dict[Step | Origin, dict[str, Any]] = {}
+    ancestors: dict[str, Any] = {}
+    for step in walk_history(history):
+        if isinstance(step, Step):
+            inputs = {role: entries[source] for role, source in step.inputs.items()}
+            entries[step] = {"operation": step.operation, "parameters": dict(step.parameters), "inputs": inputs}
+        else:
+            identity = {"commit": step.commit} if step.commit else {"fingerprint": fingerprint(step, evaluator)}
+            earlier = {"history": step.record["history"]} if "history" in step.record else {}
+            entries[step] = {"name": step.name, **identity, **earlier}
+            ancestors |= get_ancestors(step.record)
+    return fold_history(entries[history], ancestors)
 
 
 def fingerprint(origin: Origin, evaluator: Evaluator) -> str:

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -77,6 +77,20 @@ class Statistic(Node, ABC, Generic[Value]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def walk(root: Value, list_children: Callable[[Value], Iterable[Value]]) -> list[Value]:
+    """List each object of a graph once, after its children. The graph may be deeper than Python can recurse."""
+    order, seen, path = [], {id(root)}, [(root, iter(list_children(root)))]
+    while path:
+        for child in path[-1][1]:
+            if id(child) not in seen:
+                seen.add(id(child))
+                path.append((child, iter(list_children(child))))
+                break
+        else:
+            order.append(path.pop()[0])
+    return order
 
 
 def list_statistics(node: Node) -> list[Statistic[Any]]:

@@ -66,7 +66,9 @@ def _list_facts(found: "Inspection") -> Iterator[tuple[str, str]]:
         yield "stop tokens", abridge((f"{s.text} ({s.id})" if s.text else str(s.id) for s in found.stop_tokens), 8)
     if history := found.record.get("history"):
         yield "made by", f"weightsmith {found.record.get('weightsmith_version')}"
-        yield from (("", line) for line in _describe_history(history, "", 0))
+        yield from (
+            ("", line) for line in _describe_history(history, dict(_list_items(found.record, "ancestors")), "", 0)
+        )
 
 
 def _describe_vocabulary(found: "Inspection") -> str:
@@ -79,20 +81,22 @@ def _describe_vocabulary(found: "Inspection") -> str:
     return f"{tokens}; {found.rows:,} rows{padding}"
 
 
-def _describe_history(step: Any, role: str, depth: int) -> Iterator[str]:
+def _describe_history(step: Any, unshown: dict[str, Any], role: str, depth: int) -> Iterator[str]:
     """List the steps of a record, which came with the model and so may have any shape."""
+    if isinstance(step, dict) and depth <= DEEPEST_HISTORY:
+        step = unshown.pop(str(step.get("ancestor")), step)  # each in full only once
     if not isinstance(step, dict) or depth > DEEPEST_HISTORY:
         return
     indent = "  " * depth
     if "operation" not in step:
         commit = f"@{str(step['commit'])[:8]}" if "commit" in step else ""
         yield f"{indent}{role}{step.get('name')}{commit}"
-        yield from _describe_history(step.get("history"), "from ", depth + 1)
+        yield from _describe_history(step.get("history"), unshown, "from ", depth + 1)
         return
     given = (f"{k}={setting(value)}" for k, value in _list_items(step, "parameters") if value or type(value) is float)
     yield " ".join([f"{indent}{role}{step['operation']}", *given])
     for name, source in _list_items(step, "inputs"):
-        yield from _describe_history(source, f"{name}: ", depth + 1)
+        yield from _describe_history(source, unshown, f"{name}: ", depth + 1)
 
 
 def _list_items(step: Mapping[str, Any], key: str) -> list[tuple[str, Any]]:

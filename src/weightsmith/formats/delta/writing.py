@@ -13,7 +13,7 @@ from weightsmith.formats.containers.safetensors import TAGS
 from weightsmith.formats.delta import MAGIC, STEM, SUFFIX, schema
 from weightsmith.formats.delta.paths import check_side_files
 from weightsmith.formats.output import OutputFile, sort_naturally, split_into_shards
-from weightsmith.formats.record import describe
+from weightsmith.formats.record import describe_history
 from weightsmith.storage.sink import Sink
 from weightsmith.storage.source import Source
 from weightsmith.tensors.boxes import Box, Grid
@@ -112,5 +112,5 @@ def _make_entry(names: list[str], tensor: ExactDelta) -> schema.TensorEntry:
 
 def _identify(checkpoint: Checkpoint, tensors: Mapping[str, ExactDelta]) -> str:
     """Make an id that tells two releases' parts apart. It comes from samples, since each part is written alone."""
-    history = json.dumps(describe(checkpoint.history)).encode()
+    history = json.dumps(describe_history(checkpoint.history)["history"]).encode()
     return hash_content(history + b"".join(hash_content(tensor.read_sample()) for tensor in tensors.values())).hex()

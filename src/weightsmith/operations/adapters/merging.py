@@ -1,7 +1,7 @@
 """`W + sum(weight * (merged alone - W))`, for any number of adapters of any dialect."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError, abridge
-from weightsmith.formats.record import describe
+from weightsmith.formats.ancestors import get_ancestors, list_entries
+from weightsmith.formats.record import describe_history
 from weightsmith.history import SaveChecks
 from weightsmith.naming.tying import may_tie, resolve_weight_tying
 from weightsmith.operations.adapters.dialects import import_dialect
@@ -147,14 +148,8 @@ def _check_each_does_something(base: Checkpoint, lowered: Sequence[Lowered]) -> 
 
 
 def _is_merged_into(base: Checkpoint, adapter: Checkpoint) -> bool:
-    def identify(described: Mapping[str, Any]) -> Any:
-        return described.get("fingerprint") or described.get("commit")
+    def identify(entry: Any) -> Any:
+        return entry.get("fingerprint") or entry.get("commit") if isinstance(entry, dict) else None
 
-    def list_ancestors(history: Any) -> Iterator[Any]:
-        if isinstance(history, dict):
-            yield identify(history)
-            for value in history.values():
-                yield from list_ancestors(value)
-
-    wanted = identify(describe(adapter.history))
-    return wanted is not None and wanted in list_ancestors(describe(base.history))
+    wanted, record = identify(describe_history(adapter.history)["history"]), describe_history(base.history)
+    return wanted is not None and wanted in map(identify, list_entries(record["history"], get_ancestors(record)))
