@@ -109,7 +109,9 @@ def align_tokens(
 
 def _read_vocabularies(models: Sequence[Structure], rows_are_combined: bool) -> list[Vocabulary | None]:
     """Read each model's vocabulary. A delta that was saved as one file knows its own by a digest."""
-    vocabularies = [find_vocabulary(model, models) for model in models]
+    first_by_rows = {model.roles.rows: model for model in reversed(models)}
+    fallbacks = {rows: find_vocabulary(model, models) for rows, model in first_by_rows.items()}
+    vocabularies = [read_vocabulary(model.checkpoint.files) or fallbacks[model.roles.rows] for model in models]
     for index, model in enumerate(model.checkpoint for model in models):
         if model.delta and model.delta.vocabulary and any(vocabularies) and not read_vocabulary(model.files):
             found = next((v for v in vocabularies if v and v.digest == model.delta.vocabulary), None)

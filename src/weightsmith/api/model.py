@@ -9,7 +9,7 @@ from functools import cached_property
 from numbers import Real
 from typing import Any
 
-from weightsmith.checkpoint import Checkpoint
+from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.engine.options import SaveOptions, parse_dtype, parse_size
 from weightsmith.engine.report import Report
 from weightsmith.engine.save import save
@@ -17,6 +17,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import Location, normalise_checkpoint, open_side_files, open_stored
 from weightsmith.operations.arithmetic.calc import calc
 from weightsmith.operations.arithmetic.linear import Term
+from weightsmith.tensors.combinations import Combination, correct_total
 from weightsmith.tensors.sums import to_fraction
 from weightsmith.tensors.tensor import Tensor
 
@@ -27,16 +28,20 @@ class Model(Mapping[str, Tensor]):
     `+`, `-`, and `*` or `/` by a number build a linear expression. Nothing is computed until `save`.
     """
 
-    def __init__(self, source: Mapping[Checkpoint, Fraction] | Checkpoint) -> None:
-        """Start from the terms of an expression, or from a checkpoint as it is stored."""
+    def __init__(self, source: Combination[Checkpoint] | Checkpoint) -> None:
+        """Wrap an expression, or a checkpoint as it is stored."""
         self._source = source
         self._stored = source if isinstance(source, Checkpoint) else None
 
     @cached_property
-    def _terms(self) -> Mapping[Checkpoint, Fraction]:
+    def _expression(self) -> Combination[Checkpoint]:
         if isinstance(self._source, Checkpoint):
-            return {normalise_checkpoint(replace(self._source, verbatim=False)): Fraction(1)}
+            return Combination(((Fraction(1), normalise_checkpoint(replace(self._source, verbatim=False))),))
         return self._source
+
+    @cached_property
+    def _terms(self) -> Mapping[Checkpoint, Fraction]:
+        return correct_total(self._expression.multiply_out(), lambda model: model.kind is Kind.WEIGHTS)
 
     @property
     def _saved(self) -> Checkpoint:
@@ -101,8 +106,7 @@ class Model(Mapping[str, Tensor]):
     def __add__(self, other: "Model") -> "Model":
         if not isinstance(other, Model):
             return NotImplemented
-        sums = {model: self._terms.get(model, 0) + weight for model, weight in other._terms.items()}
-        return Model({**self._terms, **sums})
+        return Model(Combination(((Fraction(1), self._expression), (Fraction(1), other._expression))))
 
     def __radd__(self, zero: int) -> "Model":  # for sum()
         return self if zero == 0 else NotImplemented
@@ -118,7 +122,7 @@ class Model(Mapping[str, Tensor]):
             return NotImplemented
         if not math.isfinite(factor):
             raise WeightsmithError(f"A model cannot be multiplied by {factor}.")
-        return Model({model: weight * to_fraction(factor) for model, weight in self._terms.items()})
+        return Model(Combination(((to_fraction(factor), self._expression),)))
 
     __rmul__ = __mul__
 
@@ -155,4 +159,4 @@ def to_side_files(model: ModelLike) -> Checkpoint:
 
 
 def to_model(checkpoint: Checkpoint) -> Model:
-    return Model(checkpoint if checkpoint.verbatim else {checkpoint: Fraction(1)})
+    return Model(checkpoint if checkpoint.verbatim else Combination(((Fraction(1), checkpoint),)))

@@ -10,35 +10,38 @@ import numpy as np
 import xxhash
 
 from weightsmith.storage.source import Source
+from weightsmith.tensors.sums import ChainedSum
 
 _PLAIN = (str, int, float, type(None), slice, Fraction, Enum, np.dtype, np.generic)
 
 
 def digest(value: object) -> str:
-    """A pickle would not do: it depends on which equal objects happen to be shared, and on what is cached."""
+    """Hash a value by its contents. A pickle also depends on which equal objects are shared, and on what is cached."""
     known: dict[int, str] = {}
 
-    def text(value: object) -> str:
+    def describe(value: object) -> str:
         if isinstance(value, _PLAIN):
             return repr(value)
         if isinstance(value, tuple | list):
-            return f"({','.join(map(text, value))})"
+            return f"({','.join(map(describe, value))})"
         if isinstance(value, Mapping):
-            return text(list(value.items()))
+            return describe(list(value.items()))
         if isinstance(value, set | frozenset):
-            return text(sorted(map(text, value)))
+            return describe(sorted(map(describe, value)))
         if isinstance(value, bytes):
             return xxhash.xxh3_128_hexdigest(value)
         if isinstance(value, np.ndarray):
-            return text((value.dtype, value.shape, value.tobytes()))
+            return describe((value.dtype, value.shape, value.tobytes()))
+        if isinstance(value, ChainedSum):
+            return describe(value.flat)
         if not is_dataclass(value) or isinstance(value, type):
-            return text(pickle.dumps(value))
+            return describe(pickle.dumps(value))
         if id(value) not in known:
             if isinstance(value, Source):
                 known[id(value)] = value.identity
             else:
-                own = text([getattr(value, field.name) for field in fields(value)])
-                known[id(value)] = text(f"{type(value).__qualname__}{own}".encode())
+                contents = describe([getattr(value, field.name) for field in fields(value)])
+                known[id(value)] = describe(f"{type(value).__qualname__}{contents}".encode())
         return known[id(value)]
 
-    return text(text(value).encode())
+    return describe(describe(value).encode())

@@ -1,5 +1,6 @@
 """A tensor that lies in a file."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -38,40 +39,37 @@ class Stored(Tensor):
 
     def locate_bytes(self, box: Box, once: bool) -> Iterator[ByteRange]:
         if isinstance(self.source, RemoteFile):
-            start, size = self._find_span(box)
-            yield ByteRange(self.source, start, start + size, once)
+            shape, start, strides = self._locate(box)
+            yield ByteRange(self.source, start, start + count_span(shape, strides) * self.dtype.itemsize, once)
 
     def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
-        if is_contiguous(extent(box), self._strides):
-            values = self._read_span(box, evaluator, consume=True)
-        else:
-            values = np.empty(extent(box), f"V{self.dtype.itemsize}")
-            self._gather(values, box, evaluator)
-        return evaluator.convert(values.view(self.dtype).reshape(extent(box)), dtype)
+        shape, start, strides = self._locate(box)
+        if is_contiguous(shape, strides):
+            data = self._read_bytes(start, math.prod(shape) * self.dtype.itemsize, evaluator, consume=True)
+            return evaluator.convert(data.view(self.dtype).reshape(shape), dtype)
+        out = np.empty(shape, f"V{self.dtype.itemsize}")
+        self._gather(out, box, evaluator)
+        return evaluator.convert(out.view(self.dtype), dtype)
 
-    @property
-    def _strides(self) -> Shape:
-        return self.strides or c_strides(self.shape)
+    def _locate(self, box: Box) -> tuple[Shape, int, Shape]:
+        """Return the box's shape, its first byte in the file, and its strides."""
+        strides = self.strides or c_strides(self.shape)
+        return extent(box), self.offset + self.dtype.itemsize * find_offset(box, strides), strides
 
-    def _find_span(self, box: Box) -> tuple[int, int]:
-        """Return the offset and the size of the bytes from the box's first element to its last."""
-        width, strides = self.dtype.itemsize, self._strides
-        return self.offset + width * find_offset(box, strides), width * count_span(extent(box), strides)
-
-    def _read_span(self, box: Box, evaluator: Evaluator, consume: bool) -> Array:
-        start, size = self._find_span(box)
+    def _read_bytes(self, start: int, size: int, evaluator: Evaluator, consume: bool) -> Array:
         data = evaluator.prefetcher.supply(self.source, start, size, consume) if evaluator.prefetcher else None
         if data is not None:
             return data
         return self.source.read(start, size) if consume else self.source.view(start, size)
 
     def _gather(self, out: Array, box: Box, evaluator: Evaluator) -> None:
-        strides = [stride * self.dtype.itemsize for stride in self._strides]
-        if self._find_span(box)[1] <= LARGEST_VIEW:
-            out[...] = np.ndarray(out.shape, out.dtype, self._read_span(box, evaluator, consume=False).data, 0, strides)
+        (shape, start, strides), width = self._locate(box), self.dtype.itemsize
+        if (size := count_span(shape, strides) * width) <= LARGEST_VIEW:
+            data = self._read_bytes(start, size, evaluator, consume=False)
+            out[...] = np.ndarray(shape, out.dtype, data.data, 0, [stride * width for stride in strides])
             return
-        axis = max((axis for axis in range(out.ndim) if out.shape[axis] > 1), key=strides.__getitem__, default=0)
-        for part, half in zip(np.split(out, [out.shape[axis] // 2], axis), halve_box(box, axis), strict=True):
+        axis = max((axis for axis in range(out.ndim) if shape[axis] > 1), key=strides.__getitem__, default=0)
+        for part, half in zip(np.split(out, [shape[axis] // 2], axis), halve_box(box, axis), strict=True):
             self._gather(part, half, evaluator)
 
 

@@ -49,7 +49,7 @@ class Tensor(Node, ABC):
     def bounds(self) -> Box:
         return whole(self.shape)
 
-    @property
+    @cached_property
     def operands(self) -> list["Tensor"]:
         return [node for node in self.inputs if isinstance(node, Tensor)]
 

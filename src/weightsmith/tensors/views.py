@@ -195,9 +195,15 @@ def round_to(tensor: Tensor, dtype: DType) -> Tensor:
 
 def narrow(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
     """Take `tensor[start:stop]` along one axis."""
-    box = clip_box(along(whole(tensor.shape), axis, start, stop), tensor.shape)
+    return _slice(tensor, clip_box(along(tensor.bounds, axis, start, stop), tensor.shape))
+
+
+def _slice(tensor: Tensor, box: Box) -> Tensor:
+    """Cut out a box. Views that undo each other vanish here, so that a loop of operations does not pile them up."""
     if extent(box) == tensor.shape:
         return tensor
+    if isinstance(tensor, Slice | Concatenate) and all(extent(box)) and len(parts := [*tensor.locate_inputs(box)]) == 1:
+        return _slice(*parts[0])
     return Slice(tensor.dtype, extent(box), tensor, tuple(bounds.start for bounds in box))
 
 
@@ -236,13 +242,24 @@ def concatenate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     filled = tuple(cast(part, dtype) for part in parts if part.shape[axis]) or (parts[0],)
     if len(filled) == 1:
         return filled[0]
+    if isinstance(first := filled[0], Slice) and all(_are_adjacent(*pair, axis) for pair in itertools.pairwise(filled)):
+        box, start = shift_box(first.bounds, first.corner), first.corner[axis]
+        return _slice(first.inner, along(box, axis, start, start + sum(part.shape[axis] for part in filled)))
     return Concatenate(dtype, (*before, sum(part.shape[axis] for part in filled), *after), filled, axis)
+
+
+def _are_adjacent(first: Tensor, second: Tensor, axis: int) -> bool:
+    if not (isinstance(first, Slice) and isinstance(second, Slice) and first.inner is second.inner):
+        return False
+    return second.corner == (*first.corner[:axis], first.corner[axis] + first.shape[axis], *first.corner[axis + 1 :])
 
 
 def take(tensor: Tensor, indices: Sequence[int] | Array, axis: int = 0) -> Tensor:
     """Select the rows (or other slices along `axis`) at these indices, which may repeat."""
     chosen = np.asarray(indices, np.int64)
     assert np.all((chosen >= 0) & (chosen < tensor.shape[axis]))
+    if isinstance(tensor, Take) and tensor.axis == axis:
+        return take(tensor.inner, np.frombuffer(tensor.indices, np.int64)[chosen], axis)
     if np.all(np.diff(chosen) == 1):
         start = int(chosen[0]) if chosen.size else 0
         return narrow(tensor, axis, start, start + chosen.size)
