@@ -19,6 +19,9 @@ TIE_SETTING = "tie_word_embeddings"
 USUAL_HEAD = "lm_head.weight"
 
 _GENERATING = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "MaskedLM")  # endings of classes with a head
+# The language models that vLLM 0.35 computes logits for with the embedding, whatever the config says.
+_VLLM_NEEDS_TIE = ("gemma2", "gemma3n_text", "cohere_compass_text")
+_VLLM_IGNORES_HEAD = ("cohere", "cohere2", "cohere2_moe")
 # Pairs that transformers ties, either of which a file may leave out. They are known without a config.
 _ALIASES = (
     (re.compile(r"(en|de)coder\.embed_tokens\.weight$"), "shared.weight"),
@@ -146,10 +149,22 @@ def resolve_weight_tying(checkpoint: Checkpoint) -> Checkpoint:
         # The setting also scales T5's logits and ties encoders to decoders and Zamba's blocks, so it has to stay.
         text = "the head now differs from the embedding; transformers 5 loads it, but 4 would tie them again"
         return checkpoint.with_warning(text, [roles.head])
-    files = checkpoint.files.with_setting(TIE_SETTING, False, everywhere=True)
-    untied = replace(checkpoint, tensors=_with_both_biases(checkpoint.tensors, roles.head), files=files)
+    untied = untie(replace(checkpoint, tensors=_with_both_biases(checkpoint.tensors, roles.head)))
     text = f"stored apart, with {TIE_SETTING} false, since it differs from the embedding"
     return untied.with_note(text, [roles.head])
+
+
+def untie(checkpoint: Checkpoint) -> Checkpoint:
+    """Turn the setting off, and warn if vLLM cannot run such a model with a head of its own."""
+    untied = replace(checkpoint, files=checkpoint.files.with_setting(TIE_SETTING, False, everywhere=True))
+    model_type = str(checkpoint.files.setting("model_type"))
+    if model_type in _VLLM_NEEDS_TIE:
+        problem = "will not load the result"
+    elif model_type in _VLLM_IGNORES_HEAD:
+        problem = "will refuse the result, or ignore its head"
+    else:
+        return untied
+    return untied.with_warning(f"vLLM {problem}, since it always ties the head of {model_type}; transformers loads it")
 
 
 def _with_both_biases(tensors: Mapping[str, Tensor], head: str) -> Mapping[str, Tensor]:

@@ -12,7 +12,7 @@ from weightsmith.formats.record import RECORD, check_record, read_metadata
 from weightsmith.kernels.dtypes import have_same_bits
 from weightsmith.naming.pipeline_layouts import schema
 from weightsmith.naming.pipeline_layouts.entries import PipelineEntry, check_divisible, find_missing, list_entries
-from weightsmith.naming.tying import TIE_SETTING, may_tie
+from weightsmith.naming.tying import TIE_SETTING, may_tie, untie
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.local import LocalFile, open_local_file
 from weightsmith.tensors.replicas import require_equal
@@ -133,8 +133,7 @@ def _resolve_tie(save: Save, layers: Layers, model: Checkpoint, entry: PipelineE
     copy, original = tensors.pop(name), tensors[twin]
     probe = next(copy.tiles())  # training changes nearly every value, and `require_equal` checks the rest
     if not is_shared and not have_same_bits(copy.read(probe), original.read(probe)):
-        untied = replace(model, files=model.files.with_setting(TIE_SETTING, False, everywhere=True))
-        return untied.with_warning(f"trained apart from {twin}, so {TIE_SETTING} is now false", [name])
+        return untie(model).with_warning(f"trained apart from {twin}, so {TIE_SETTING} is now false", [name])
     complaint = (
         f"In {save.label}, {name} ({abridge(layers.files(entry.layer))}) differs from {twin}, to which it is tied. "
         f"If they were trained apart, set {TIE_SETTING} to false in {CONFIG}."
