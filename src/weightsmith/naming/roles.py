@@ -8,6 +8,7 @@ from weightsmith.naming.layers import is_numbered
 from weightsmith.tensors.tensor import Tensor
 
 _EMBEDDING = re.compile(
+    r"(?!.*position)"
     r"(.*\.)?(shared|embed_tokens|wte|word_embeddings?|embed_in|tok_embeddings|tokens_embed|embeddings?)\.weight"
     r"|transformer\.w\.weight"
 )
@@ -20,6 +21,8 @@ _OTHER_PER_TOKEN = re.compile(
     rf"({_HEAD_MODULE}|(.*\.)?predictions)\.bias|final_logits_bias|.*embed_tokens_per_layer\.weight"
 )
 
+MOST_SPARE_ROWS = 128  # a head whose length is further from the embedding's has another vocabulary
+
 
 @dataclass(frozen=True)
 class Roles:
@@ -27,10 +30,22 @@ class Roles:
     head: str | None
     rows: int  # 0 for a model with neither
     token_axes: Mapping[str, int]  # the embedding, its copies, the head and its bias
+    head_rows: int  # differs from `rows` in a few models: Mllama's embedding has 8 rows that its head lacks
+    uneven_axes: Mapping[str, int]  # such a head and its bias, which `head` and `token_axes` leave out
 
     @property
     def matrix(self) -> str | None:
         return self.embedding or self.head
+
+    @property
+    def common_rows(self) -> int:
+        """The number of rows that both the embedding and the head have."""
+        return min(self.rows, self.head_rows)
+
+    @property
+    def resized_axes(self) -> dict[str, int]:
+        """The tensors that grow with the vocabulary, each by the same number of rows."""
+        return {**self.token_axes, **self.uneven_axes}
 
 
 def find_roles(tensors: Mapping[str, Tensor]) -> Roles:
@@ -42,6 +57,11 @@ def find_roles(tensors: Mapping[str, Tensor]) -> Roles:
 
     embedding, head = largest(_EMBEDDING), largest(_HEAD)
     rows = outside[matrix].shape[0] if (matrix := embedding or head) else 0
+    head_rows, uneven_axes = rows, {}
+    if matrix and head and _is_uneven_head(head, outside[head], outside[matrix]):
+        uneven_axes = {name: 0 for name in (head, head.removesuffix("weight") + "bias") if name in outside}
+        head_rows = outside[head].shape[0]
+        head = None
     if head and rows not in outside[head].shape:  # a projection that only has a head's name
         head = None
     copies = {name: tensors[name] for name in tensors if name.endswith(("embed_tokens.weight", "head.weight"))}
@@ -51,4 +71,10 @@ def find_roles(tensors: Mapping[str, Tensor]) -> Roles:
         for name, tensor in (outside | copies).items()
         if rows in tensor.shape and (name in (embedding, head) or name in copies or _OTHER_PER_TOKEN.fullmatch(name))
     }
-    return Roles(embedding, head, rows, token_axes)
+    return Roles(embedding, head, rows, token_axes, head_rows, uneven_axes)
+
+
+def _is_uneven_head(name: str, head: Tensor, embedding: Tensor) -> bool:
+    """Tell a head with a few rows more or fewer than the embedding from a projection that only has a head's name."""
+    is_close = 0 < abs(head.shape[0] - embedding.shape[0]) <= MOST_SPARE_ROWS and head.shape[1] == embedding.shape[1]
+    return is_close and name.endswith(("lm_head.weight", "embed_out.weight"))

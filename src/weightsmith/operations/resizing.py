@@ -1,5 +1,6 @@
 """Growing a model's vocabulary."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,13 +9,15 @@ import numpy as np
 from weightsmith.alignment.row_map import RowMap, check_rows_can_move
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
-from weightsmith.naming.roles import find_roles
+from weightsmith.naming.roles import Roles, find_roles
 from weightsmith.sidefiles import SPECIAL_TOKENS, TOKENIZER_CONFIG, SideFiles
 from weightsmith.tensors.statistics import repeat_mean
 from weightsmith.tensors.views import take
 from weightsmith.tokenizer import editing
 from weightsmith.tokenizer.chat import read_chat_template, with_chat_of
 from weightsmith.tokenizer.vocabulary import Vocabulary, check_ids_are_listed, read_token_flags, read_vocabulary
+
+_PLACEHOLDER_ID = re.compile(r"(image|video|audio)_token_(id|index)")
 
 
 def grow_vocabulary(
@@ -33,21 +36,39 @@ def grow_vocabulary(
     files = model.files if tokenizer is None else _with_tokenizer(model, old, tokenizer)
     files = _with_added(files, add_tokens, pad_token, model.label)
     new = read_vocabulary(files)
-    size = -(-max(roles.rows, new.size if new else 0) // pad_to_multiple) * pad_to_multiple
+    needed = max([roles.common_rows - 1, *find_tokens_without_rows(roles, new, files)]) + 1
+    size = -(-needed // pad_to_multiple) * pad_to_multiple
+    growth = size - roles.common_rows
     if old is None and tokenizer is not None:  # with nothing to match by, rows stay where they are
         old = read_vocabulary(tokenizer)
-    rows = RowMap.by_token(old, new, roles.rows, size)
-    real = sorted(id for id in old.tokens if id < roles.rows) if old else range(roles.rows)
-    tensors = dict(model.tensors)
-    for name, axis in roles.token_axes.items():
-        tensors[name] = rows.apply(tensors[name], axis, repeat_mean(take(tensors[name], real, axis), axis, size))
+    tensors, lengths = dict(model.tensors), {roles.rows, roles.head_rows}
+    maps = {length: RowMap.by_token(old, new, length, length + growth) for length in lengths}
+    for name, axis in roles.resized_axes.items():
+        length = tensors[name].shape[axis]
+        real = sorted(id for id in old.tokens if id < length) if old else range(length)
+        mean = repeat_mean(take(tensors[name], real, axis), axis, length + growth)
+        tensors[name] = maps[length].apply(tensors[name], axis, mean)
+    rows = maps[roles.rows]
     if not np.array_equal(rows.sources, np.arange(roles.rows)) or (old and new and old.tokens != new.tokens):
         check_rows_can_move(model)
-    files = files.with_vocab_size(roles.rows, size)
-    result = replace(model, tensors=tensors, files=files)
-    resized = roles.token_axes if size != roles.rows else []
-    result = result.with_note(f"resized from {roles.rows:,} to {size:,} rows", resized)
+    result = replace(model, tensors=tensors, files=with_vocab_size_changed(files, roles, growth))
+    result = result.with_note(
+        f"resized from {roles.common_rows:,} to {size:,} rows", roles.resized_axes if growth else []
+    )
     return result.with_note("new tokens start at the mean row", new.select(~rows.present) if new else [])
+
+
+def find_tokens_without_rows(roles: Roles, vocabulary: Vocabulary | None, files: SideFiles) -> dict[int, str]:
+    """Find the tokens that the embedding or the head has no row for. One that stands for an image needs no logit."""
+    inputs_only = [id for key, id in files.config.items() if _PLACEHOLDER_ID.fullmatch(key)]
+    tokens = vocabulary.tokens.items() if vocabulary else ()
+    return {id: text for id, text in tokens if id >= roles.rows or (id >= roles.head_rows and id not in inputs_only)}
+
+
+def with_vocab_size_changed(files: SideFiles, roles: Roles, growth: int) -> SideFiles:
+    """Add to the config's vocabulary size, which is the length of either the head or the embedding."""
+    stated = roles.head_rows if files.setting("vocab_size") == roles.head_rows else roles.rows
+    return files.with_vocab_size(stated, stated + growth)
 
 
 def _with_tokenizer(model: Checkpoint, old: Vocabulary | None, tokenizer: SideFiles) -> SideFiles:
