@@ -1,6 +1,5 @@
 """Every type and option: the merged model, loaded by transformers, gives the logits of PEFT's unmerged one."""
 
-import copy
 from pathlib import Path
 
 import peft
@@ -9,8 +8,8 @@ import torch
 import transformers
 from peft import AdaLoraConfig, IA3Config, LoHaConfig, LoKrConfig, VeraConfig
 
-from support.adapters import TOLERANCE, adapted, assert_contract, merged, outputs, relative_error
-from support.architectures import KINDS, tiny_model, verdict
+from support.adapters import TOLERANCE, adapted, assert_contract, lora, merged, outputs, relative_error
+from support.architectures import KINDS, saved, verdict
 from support.cli import refused, succeeds
 from support.devices import DEVICES
 from support.models import HEAD, edit_json, load_model, read_json, read_tensors, reshard, write_llama
@@ -19,19 +18,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 SOME = ["q_proj", "v_proj", "down_proj"]
 ENDS = ["embed_tokens", "lm_head"]
-
-
-def lora(targets="all-linear", **options):
-    return peft.LoraConfig(**{"r": 3, "lora_alpha": 7, "target_modules": copy.copy(targets)} | options)
-
-
-def saved(model_type, kind="AutoModelForCausalLM", **overrides):
-    """Biases start at zero, which would hide what is done to them."""
-    model = tiny_model(model_type, kind, **overrides)
-    for parameter in model.parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    model.save_pretrained("base")
-    return load_model("base", kind)
 
 
 def llama(tied=False):

@@ -339,6 +339,7 @@ def test_adapters_that_add_different_rows_or_tokens_are_refused():
     write_llama("base")
     write_chat_lora("lora")
     write_chat_lora("other", 1)
+    Path("other/tokenizer.json").unlink()
     assert "different rows" in refused(*MERGE, "other")
     write_chat_lora("other", added=("<im_end>", "<im_start>"))
     assert "different tokens" in refused(*MERGE, "other")

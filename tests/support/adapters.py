@@ -1,5 +1,7 @@
 """Adapters written by PEFT, and the contract: our merged model computes what PEFT's unmerged one does."""
 
+import copy
+
 import peft
 import torch
 
@@ -7,6 +9,10 @@ import weightsmith as ws
 from support.models import load_model, write_json, write_tensors
 
 TOLERANCE = 1e-3  # of the adapter's own effect
+
+
+def lora(targets="all-linear", **options):
+    return peft.LoraConfig(**{"r": 3, "lora_alpha": 7, "target_modules": copy.copy(targets)} | options)
 
 
 def adapted(model, config, seed=0):

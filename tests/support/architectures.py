@@ -10,6 +10,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 
 import weightsmith as ws
 from support.adapters import TOLERANCE, adapted, outputs, relative_error
+from support.models import load_model
 
 KINDS = {
     "causal": "AutoModelForCausalLM",
@@ -83,6 +84,15 @@ def tiny_model(model_type, kind="AutoModelForCausalLM", recipe=RECIPES[0], **ove
     return auto.from_config(config, dtype=torch.float32).eval()
 
 
+def saved(model_type, kind="AutoModelForCausalLM", **overrides):
+    """Biases start at zero, which would hide what is done to them."""
+    model = tiny_model(model_type, kind, **overrides)
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained("base")
+    return load_model("base", kind)
+
+
 def verdict(model_type, kind):
     """In the working folder. Returns one of these, and a remark.
 
@@ -121,7 +131,7 @@ def verdict(model_type, kind):
 def _saved_model(model_type, kind):
     """By the first recipe that gives a model which runs, with its outputs; or else by the first that gives one."""
 
-    def saved(recipe):
+    def reloaded(recipe):
         tiny_model(model_type, kind, recipe).save_pretrained("base")
         auto = getattr(transformers, kind)
         model, info = auto.from_pretrained("base", dtype=torch.float32, output_loading_info=True)
@@ -132,10 +142,10 @@ def _saved_model(model_type, kind):
     built = []
     for recipe in RECIPES:
         with suppress(Exception):
-            model = saved(recipe)
+            model = reloaded(recipe)
             built.append(recipe)
             return model, outputs(model, _inputs(model))
-    return saved((built or RECIPES)[0]), None
+    return reloaded((built or RECIPES)[0]), None
 
 
 def _inputs(model):

@@ -1,13 +1,15 @@
 """Merging adapters, and extracting one from a fine-tune."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from weightsmith.api.arithmetic import as_list
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
-from weightsmith.operations.adapters.dialects import import_dialect
+from weightsmith.operations.adapters.dialects import EXPERT_LAYOUTS, AdapterOptions, import_dialect
 from weightsmith.operations.adapters.merging import merge_adapters
+from weightsmith.operations.adapters.named_base import compare_with_named_base
 from weightsmith.operations.extraction import lora
 
 
@@ -17,18 +19,27 @@ def merge_adapter(
     weights: Sequence[float] | None = None,
     rename: Mapping[str, str] | None = None,
     qlora: str | None = None,
+    ignore_options: Sequence[str] = (),
+    expert_layout: str | None = None,
 ) -> Model:
     """Return `base + sum(weight * (base with that adapter alone - base))`, with the adapters' tokenizer, if any.
 
     With None for the base, it is the model that the adapters name. `rename` replaces parts of the adapters' names
     to give the base's. `qlora` ("nf4", "fp4", "nf4-double", "fp4-double") first rounds the base as training did.
+    `ignore_options` lets those unknown keys of the adapters' configs through. `expert_layout` ("rank_major",
+    "grouped_by_expert") says how lora_B holds fused experts, in adapters that do not record it.
     """
     if not adapters:
         raise WeightsmithError("merge_adapter needs the base, or None, and then at least one adapter.")
+    if expert_layout not in (None, *EXPERT_LAYOUTS):
+        raise WeightsmithError(f"`expert_layout` is {' or '.join(EXPERT_LAYOUTS)}, not {expert_layout}.")
     opened = [to_checkpoint(adapter, adapter=True) for adapter in adapters]
     model = _open_named_base(opened) if base is None else to_checkpoint(base)
     weights = [1.0] * len(opened) if weights is None else [float(weight) for weight in weights]
-    return to_model(merge_adapters(model, opened, weights, rename or {}, qlora))
+    options = AdapterOptions(rename or {}, qlora, as_list(ignore_options), expert_layout)
+    merged = merge_adapters(model, opened, weights, options)
+    notes = () if base is None else filter(None, (compare_with_named_base(model, adapter) for adapter in opened))
+    return to_model(replace(merged, notes=(*merged.notes, *notes)))
 
 
 def _open_named_base(adapters: Sequence[Checkpoint]) -> Checkpoint:

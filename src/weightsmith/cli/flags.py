@@ -7,7 +7,6 @@ from typing import Any
 
 _ARGUMENT = re.compile(r"`(?P<name>[a-z_]+)(=(?P<value>[^`]+))?`")
 _IRREGULAR = {
-    "`add_tokens`": "--add-token",
     "`rename={OLD: NEW}`": "--rename OLD=NEW",
     "`subtracted_twice=False`": "--subtracted-once",
     "`sync=False`": "--no-sync",
@@ -25,6 +24,8 @@ def name_flags(message: str, flags: Collection[str]) -> str:
 
     def to_flag(argument: re.Match[str]) -> str:
         flag, text = "--" + argument["name"].replace("_", "-"), argument["value"]
+        if flag not in flags:  # a list's flag is singular, and is given once for each item
+            flag = flag.removesuffix("s")
         if argument[0] in _IRREGULAR or flag not in flags:
             return _IRREGULAR.get(argument[0], argument[0])
         if text in (None, "True"):

@@ -18,4 +18,5 @@ def check_something_changes(checkpoint: Checkpoint, evaluator: Evaluator) -> Non
     raise WeightsmithError(
         f"Nothing would change: every weight comes out as it is in {label}. Either the update "
         "is zero (are two of the inputs the same?), or it is too small for the dtype (try `dtype='float32'`)."
+        + "".join(f"\nNote that {note.text}." for note in checkpoint.notes if note.warning)
     )

@@ -102,6 +102,12 @@ class HubFolder(Folder):
         return hub.hf_hub_url(self.name, name, revision=self.commit)
 
 
+def find_in_cache(repository: str, revision: str | None) -> Path | None:
+    """Find a repository's folder in this machine's cache, without asking the Hub."""
+    config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
+
+
 class _NoProgress(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]

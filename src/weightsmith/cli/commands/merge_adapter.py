@@ -26,6 +26,14 @@ def command(
         str | None,
         Option(metavar="TYPE", help="First round the base as training did: nf4, fp4, nf4-double or fp4-double."),
     ] = None,
+    ignore_option: Annotated[
+        list[str] | None,
+        Option(metavar="KEY", help="Go on although the adapter's config sets this unknown option. Repeatable."),
+    ] = None,
+    expert_layout: Annotated[
+        str | None,
+        Option(metavar="LAYOUT", help="For Unsloth's LoRA on fused experts: rank_major or grouped_by_expert."),
+    ] = None,
     to: Annotated[str | None, Option(metavar="FORMAT", help="hf or paddle. By default the base's format.")] = None,
 ) -> None:
     """Merge adapters into their base model."""
@@ -34,7 +42,15 @@ def command(
     if malformed := [old for old, equals, _ in pairs if not equals]:
         raise ws.WeightsmithError(f"--rename expects OLD=NEW, not {malformed[0]}.")
     renames = {old: new for old, _, new in pairs}
-    model = ws.merge_adapter(base, *adapters, weights=weight or None, rename=renames, qlora=qlora)
+    model = ws.merge_adapter(
+        base,
+        *adapters,
+        weights=weight or None,
+        rename=renames,
+        qlora=qlora,
+        ignore_options=ignore_option or (),
+        expert_layout=expert_layout,
+    )
     saver.save(model if to is None else ws.convert(model, to=to), output)
 
 

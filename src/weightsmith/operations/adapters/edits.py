@@ -1,12 +1,13 @@
 """The few updates that every kind of adapter lowers to."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from weightsmith.alignment.row_map import ABSENT, RowMap, assemble_rows
+from weightsmith.checkpoint import Checkpoint
 from weightsmith.history import Note
 from weightsmith.tensors.products import NormRatios, multiply_elements, multiply_factors
 from weightsmith.tensors.spectra import compute_top_singular
@@ -35,10 +36,10 @@ class Edit:
         """Multiply elementwise. `factors` has length one on the axes that it is constant along."""
         return Edit(self.start, (Change(1.0, multiply_elements(self.result, factors), self.start),))
 
-    def with_norms(self, norms: Tensor) -> "Edit":
-        """Scale to these norms, which are taken over the axes where `norms` has length one."""
+    def with_norms(self, norms: Tensor, measured: Tensor) -> "Edit":
+        """Scale by what gives `measured` these norms, which are taken over the axes where `norms` has length one."""
         dtype = choose_working_dtype(self.start.precision)
-        return self.scale(Broadcast(dtype, norms.shape, NormRatios(self.result, norms)))
+        return self.scale(Broadcast(dtype, norms.shape, NormRatios(measured, norms)))
 
     def with_rows(self, indices: Sequence[int], rows: Tensor) -> "Edit":
         sources = np.full(self.start.shape[0], ABSENT)
@@ -65,3 +66,14 @@ class Patch:
     dropped: Sequence[str] = ()  # a head that a new one supersedes
     settings: Mapping[str, Any] = field(default_factory=dict)  # top-level keys of config.json; None removes one
     notes: Sequence[Note] = ()
+
+
+class Lowered(NamedTuple):
+    adapter: Checkpoint
+    weight: float
+    patch: Patch
+
+
+def make_zero_alpha_warning(adapter: str, key: str, layers: Iterable[str]) -> Note:
+    text = f"{key} is 0 in {adapter}, so these layers get no low-rank update; set it to the value used in training"
+    return Note(text, tuple(layers), warning=True)

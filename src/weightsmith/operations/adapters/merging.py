@@ -1,20 +1,20 @@
 """`W + sum(weight * (merged alone - W))`, for any number of adapters of any dialect."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.errors import WeightsmithError, abridge, refuse
 from weightsmith.formats.ancestors import get_ancestors, list_entries
 from weightsmith.formats.record import describe_history
-from weightsmith.history import SaveChecks
+from weightsmith.history import Note, SaveChecks
 from weightsmith.naming.tying import may_tie, resolve_weight_tying
-from weightsmith.operations.adapters.dialects import import_dialect
-from weightsmith.operations.adapters.edits import Edit, Patch
+from weightsmith.operations.adapters.dialects import AdapterOptions, import_dialect
+from weightsmith.operations.adapters.edits import Edit, Lowered, Patch
 from weightsmith.operations.adapters.rows import resize_to_adapters, with_rows_for_all_tokens
 from weightsmith.operations.adapters.tokenizers import with_tokenizer_of
 from weightsmith.sidefiles import CONFIG
@@ -25,26 +25,20 @@ from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import cast
 
 
-class Lowered(NamedTuple):
-    adapter: Checkpoint
-    weight: float
-    patch: Patch
-
-
 def merge_adapters(
     base: Checkpoint,
     adapters: Sequence[Checkpoint],
     weights: Sequence[float],
-    renames: Mapping[str, str],
-    qlora: str | None = None,
+    options: AdapterOptions,
 ) -> Checkpoint:
     if len(weights) != len(adapters) or not all(map(math.isfinite, weights)):
         raise WeightsmithError(
             f"Each adapter needs one finite weight, in the same order; got {list(weights)} for {len(adapters)}."
         )
-    trained = import_dialect(adapters[0]).as_trained(base.expect(Kind.WEIGHTS), adapters[0], qlora)
+    ignored = _check_unknown_options(adapters, options.ignore_options)
+    trained = import_dialect(adapters[0]).as_trained(base.expect(Kind.WEIGHTS), adapters[0], options.qlora)
     lowered = [
-        Lowered(adapter, weight, import_dialect(adapter).lower(adapter, trained, renames))
+        Lowered(adapter, weight, import_dialect(adapter).lower(adapter, trained, options))
         for adapter, weight in zip(adapters, weights, strict=True)
     ]
     _check_each_does_something(trained, lowered)
@@ -55,16 +49,36 @@ def merge_adapters(
     inputs = {"base": base} | {f"adapter{i}" if i > 1 else "adapter": a for i, a in enumerate(adapters, 1)}
     repeated = (adapter.name for adapter in adapters if _is_merged_into(base, adapter))
     result = result.with_warning(f"{base.name} has these adapters merged into it already", repeated)
-    parameters = {"weights": list(weights), "rename": dict(renames), "qlora": qlora}
+    parameters: dict[str, Any] = {"weights": list(weights), "rename": dict(options.rename), "qlora": options.qlora}
+    rare = {"ignore_options": list(options.ignore_options), "expert_layout": options.expert_layout}
+    parameters |= {key: value for key, value in rare.items() if value}
+    result = replace(result, notes=(*result.notes, *ignored))
     checks = SaveChecks(trained.tensors, trained.label)
     return replace(result, verbatim=False).with_step("merge-adapter", parameters, inputs, checks)
+
+
+def _check_unknown_options(adapters: Sequence[Checkpoint], ignored: Collection[str]) -> list[Note]:
+    """Refuse the unknown options that the user has not waived, and return notes on the others."""
+    unknown = {adapter: import_dialect(adapter).list_unknown_options(adapter) for adapter in adapters}
+    refuse(
+        f'The config of {adapter.label} sets "{key}", and weightsmith does not know how that changes the result. If it '
+        f"does not, go on with `ignore_options={[key]}`, or remove it from the file. Otherwise merge the adapter with "
+        "the library that trained it."
+        for adapter, keys in unknown.items()
+        for key in keys
+        if key not in ignored
+    )
+    unused = tuple(key for key in ignored if not any(key in keys for keys in unknown.values()))
+    notes = [Note(f"unknown options of {adapter.name}, ignored", tuple(keys)) for adapter, keys in unknown.items()]
+    notes.append(Note("--ignore-option has no effect on options that are known, or not set", unused, warning=True))
+    return [note for note in notes if note.names]
 
 
 def _apply_patches(base: Checkpoint, lowered: Sequence[Lowered]) -> Checkpoint:
     patches = [one.patch for one in lowered]
     ties = {name: source for patch in patches for name, source in patch.ties.items()}
     whole = replace(base, tensors={**base.tensors, **{name: base.tensors[source] for name, source in ties.items()}})
-    whole, edits = resize_to_adapters(whole, [patch.edits for patch in patches])
+    whole, edits = resize_to_adapters(whole, lowered)
     tensors = dict(whole.tensors)
     usual = max((tensor for tensor in tensors.values() if tensor.is_float), key=lambda tensor: tensor.size).dtype
     new_heads = []

@@ -9,6 +9,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, refuse
 from weightsmith.history import NO_CHECKS, SaveChecks
 from weightsmith.limits import Limit
+from weightsmith.operations.adapters.dialects import AdapterOptions
 from weightsmith.operations.adapters.merging import merge_adapters
 from weightsmith.operations.methods.table import METHODS
 from weightsmith.operations.recipes.card import as_data
@@ -87,6 +88,6 @@ class Chain:
             return model
         adapter = self.inputs.adapter(reference.adapter)
         if (model, adapter) not in self._adapted:
-            adapted = merge_adapters(model, [adapter], [1.0], {})
+            adapted = merge_adapters(model, [adapter], [1.0], AdapterOptions())
             self._adapted[model, adapter] = replace(adapted, label=f"{model.label}+{adapter.label}")
         return self._adapted[model, adapter]

@@ -50,13 +50,18 @@ def find_config_name(adapter: Checkpoint) -> str:
     return present[0]
 
 
+def list_unknown_options(adapter: Checkpoint) -> list[str]:
+    name = find_config_name(adapter)
+    known = (*_FLAGS[name], *_VALUES, *_WITHOUT_EFFECT)
+    return [key for key, value in adapter.files.json(name).items() if value and key not in known]
+
+
 def read_config(adapter: Checkpoint) -> PaddleConfig:
     name = find_config_name(adapter)
     config, where, method = adapter.files.json(name), adapter.files[name].label, name.partition("_")[0]
     rank, alpha = config.get("r", 8), config.get(f"{method}_alpha", 8)
     dtype = config.get("dtype") or "float32"
     flags = frozenset(flag for flag in _FLAGS[name] if config.get(flag))
-    known = (*_FLAGS[name], *_VALUES, *_WITHOUT_EFFECT)
     faults = {
         f"has r = {rank}, which is not a positive whole number": type(rank) is not int or not 0 < rank < 2**31,
         f"has {method}_alpha = {alpha}, which is not a number": not _is_number(alpha),
@@ -65,7 +70,6 @@ def read_config(adapter: Checkpoint) -> PaddleConfig:
         and alpha != rank,
         f"combines {' and '.join(sorted(flags))}, which has no defined merge": bool(flags & {"use_mora", "loraga"})
         and len(flags - {"rslora"}) > 1,
-        **{f"sets {key}, which weightsmith cannot merge": bool(config[key]) for key in config if key not in known},
     }
     refuse(f"{where} {fault}." for fault, found in faults.items() if found)
     return PaddleConfig(method, rank, float(alpha), np.dtype(dtype), flags)

@@ -11,7 +11,8 @@ from weightsmith.history import Note
 from weightsmith.naming.matching import rename_tensors
 from weightsmith.naming.paddle import fuse_like, is_tied, select_fused, with_fused
 from weightsmith.naming.roles import find_roles
-from weightsmith.operations.adapters.edits import Edit, Patch
+from weightsmith.operations.adapters.dialects import AdapterOptions
+from weightsmith.operations.adapters.edits import Edit, Patch, make_zero_alpha_warning
 from weightsmith.operations.adapters.paddle.adapted_layer import PaddleLayer, merge_layer
 from weightsmith.operations.adapters.paddle.base import QUANTISATION, check_is_its_base, read_four_bit_type
 from weightsmith.operations.adapters.paddle.config import read_config
@@ -21,15 +22,15 @@ from weightsmith.tensors.tensor import Tensor
 _FACTOR = re.compile(r"(?P<module>.+)\.(?P<method>lora|vera)_(?P<letters>[A-Za-z]+)")
 
 
-def lower(adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> Patch:
+def lower(adapter: Checkpoint, base: Checkpoint, options: AdapterOptions) -> Patch:
     check_is_its_base(base, adapter)
-    options = read_config(adapter)
-    for old, new in renames.items():
+    config = read_config(adapter)
+    for old, new in options.rename.items():
         adapter = rename_tensors(adapter, {name: name.replace(old, new) for name in adapter.tensors}, "renamed")
     factors: dict[str, dict[str, Tensor]] = {}
     trained: dict[str, Tensor] = {}
     for name, tensor in adapter.tensors.items():
-        if (match := _FACTOR.fullmatch(name)) and match["method"] == options.method:
+        if (match := _FACTOR.fullmatch(name)) and match["method"] == config.method:
             factors.setdefault(f"{match['module']}.weight", {})[match["letters"]] = tensor
         else:
             trained[name] = tensor
@@ -42,15 +43,17 @@ def lower(adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> 
             f"`qlora={trained_kind!r}` to round the base for all of them, or remove {QUANTISATION} from its config."
         )
     layers = {
-        name: PaddleLayer(name, adapter.label, base.label, model.tensors[name], parts, trained.get(name), options, kind)
+        name: PaddleLayer(name, adapter.label, base.label, model.tensors[name], parts, trained.get(name), config, kind)
         for name, parts in factors.items()
     }
     _check_layers(adapter, layers, trained)
     edits = {name: Edit(tensor) for name, tensor in trained.items()}
     edits |= {name: merge_layer(layer) for name, layer in layers.items()}
     notes = [Note(f"replaced by what {adapter.name} trained", tuple(trained))] if trained else []
-    if options.pissa:
-        notes.append(Note(f"PiSSA's start recomputed by SVD, at rank {options.rank}", tuple(layers)))
+    if config.pissa:
+        notes.append(Note(f"PiSSA's start recomputed by SVD, at rank {config.rank}", tuple(layers)))
+    if not config.scale:
+        notes.append(make_zero_alpha_warning(adapter.name, f"{config.method}_alpha", layers))
     settings = {QUANTISATION: None} if kind else {}
     return Patch(_restore_layout(base, model, _with_tied_twin(base, edits)), settings=settings, notes=notes)
 

@@ -26,6 +26,7 @@ class PeftLayer:
     bias: Edit | None
     transposed: bool  # the weight is [inputs, outputs], as in an embedding or GPT-2's Conv1D
     shared: Mapping[str, Tensor]
+    embed_scale: float = 1.0  # what training multiplied the weight by, but not the update
 
     @property
     def shape(self) -> Shape:
@@ -46,10 +47,13 @@ class PeftLayer:
 
     def add(self, scale: float, update: Tensor) -> None:
         """Add an update, which has one row for each output, to the weight."""
+        self.weight = self.with_update(scale, update)
+
+    def with_update(self, scale: float, update: Tensor) -> Edit:
         if update.shape[0] != self.shape[0] or update.size != math.prod(self.shape):
             raise MisfitError(f"the update is {list(update.shape)}, and the weight is {list(self.shape)}")
         update = reshape(update, self.shape)
-        self.weight = self.weight.add(scale, swap_last_axes(update) if self.transposed else update)
+        return self.weight.add(scale, swap_last_axes(update) if self.transposed else update)
 
     def spread(self, axis: int, vector: Tensor) -> Tensor:
         """Shape a vector of one value for each output (axis 0) or input (axis 1) to broadcast against the weight."""

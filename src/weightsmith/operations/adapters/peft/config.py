@@ -1,4 +1,4 @@
-"""adapter_config.json. Every option is used, known to be harmless, or refused."""
+"""adapter_config.json. Every option is used, known to be harmless, refused, or listed as unknown."""
 
 import math
 import os
@@ -9,8 +9,6 @@ from typing import Any
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, refuse
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
-
-WITH_PEFT = "Load it with PEFT, and use merge_and_unload() if that type has it."
 
 # These say which tensors exist, or act only during training.
 _HARMLESS = """
@@ -90,18 +88,19 @@ class PeftConfig:
         match = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(.?dev)?", self.get("peft_version", str, ""))
         return (int(match[1]), int(match[2]), int(match[3]) - bool(match[4])) if match else ()
 
-    def check(self, used: Collection[str]) -> None:
-        refuse(self._find_problems({*used, *_HARMLESS.split()}))
+    def is_set(self, key: str) -> bool:
+        return (value := self.values.get(key)) is not False and value not in (None, "", [], {})
 
-    def _find_problems(self, known: Collection[str]) -> Iterator[str]:
-        unknown = (
-            "weightsmith does not know how that changes the result. If it does not, remove it from the file. "
-            f"Otherwise: {WITH_PEFT}"
-        )
-        for key, value in self.values.items():
-            if key not in known and value is not False and value not in (None, "", [], {}):
-                yield f'{self.label} sets "{key}": {_REASONS.get(key, unknown)}'
-        if self.start not in (*_SAME_BASE, *(("pissa", "olora") if "use_dora" in known else ())):
+    def list_unknown(self, used: Collection[str]) -> list[str]:
+        known = {*used, *_HARMLESS.split(), *_REASONS}
+        return [key for key in self.values if key not in known and self.is_set(key)]
+
+    def check(self, used: Collection[str]) -> None:
+        refuse(self._find_problems(used))
+
+    def _find_problems(self, used: Collection[str]) -> Iterator[str]:
+        yield from (f'{self.label} sets "{key}": {reason}' for key, reason in _REASONS.items() if self.is_set(key))
+        if self.start not in (*_SAME_BASE, *(("pissa", "olora") if "use_dora" in used else ())):
             yield f'{self.label} has "init_lora_weights": "{self.start}": {_ON_ANOTHER_BASE}'
 
 

@@ -29,7 +29,7 @@ def select_head(saved: Mapping[str, Tensor], task: str | None, architecture: Arc
     inside, pooler = f"{architecture.prefix}.", f"{architecture.prefix}.pooler."  # only some heads need a pooler
     names = (name for name in saved if name.startswith(pooler) or not name.startswith(inside))
     outside = {name: saved[name] for name in names if not is_numbered(name)}
-    per_token = find_roles(outside).token_axes
+    per_token = find_roles(outside).resized_axes
     return {name: tensor for name, tensor in outside.items() if name not in per_token}
 
 

@@ -1,6 +1,6 @@
 """From a PEFT adapter to edits, in the order in which PEFT loads: saved tensors, then token rows, then layers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
@@ -8,35 +8,39 @@ from weightsmith.errors import WeightsmithError, abridge, pluralise
 from weightsmith.formats.quantised.four_bit import is_four_bit
 from weightsmith.history import Note
 from weightsmith.naming.layers import is_numbered
-from weightsmith.operations.adapters.edits import Patch
+from weightsmith.operations.adapters.dialects import GROUPED_BY_EXPERT, AdapterOptions
+from weightsmith.operations.adapters.edits import Patch, make_zero_alpha_warning
 from weightsmith.operations.adapters.peft import tuners
 from weightsmith.operations.adapters.peft.adapted_layer import MisfitError, PeftLayer
 from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.operations.adapters.peft.heads import USUAL_HEADS
 from weightsmith.operations.adapters.peft.keys import Keys
+from weightsmith.operations.adapters.peft.scaled_embeddings import find_omitted_scale
 from weightsmith.operations.adapters.peft.target import Target
 from weightsmith.operations.adapters.peft.target_parameters import edit_parameters, list_target_parameters
+from weightsmith.operations.adapters.peft.unsloth import choose_expert_layout
 from weightsmith.tensors.products import multiply_factors, swap_last_axes
 from weightsmith.tensors.spectra import compute_leading_qr
 from weightsmith.tensors.tensor import Tensor
 
 
-def lower(adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> Patch:
+def lower(adapter: Checkpoint, base: Checkpoint, options: AdapterOptions) -> Patch:
     if base.format == "paddle":
         raise WeightsmithError(
             f"{adapter.label} is a PEFT adapter, and {base.label} is a PaddleNLP model, whose layers lie the other "
             "way round. Convert it first with `weightsmith convert --to hf`."
         )
-    return _Lowering(adapter, base, renames).patch()
+    return _Lowering(adapter, base, options).patch()
 
 
 class _Lowering:
-    def __init__(self, adapter: Checkpoint, base: Checkpoint, renames: Mapping[str, str]) -> None:
+    def __init__(self, adapter: Checkpoint, base: Checkpoint, options: AdapterOptions) -> None:
         self.config = PeftConfig(adapter)
         self.method = tuners.choose_tuner(self.config)
         self.keys = Keys(adapter, self.method.parts.split(), [*self.config.names("modules_to_save"), *USUAL_HEADS])
-        self.target = Target(adapter, base, self.config, self.keys, renames)
-        self.shared = self.keys.shared
+        self.target = Target(adapter, base, self.config, self.keys, options.rename)
+        self.shared, self.expert_layout = self.keys.shared, options.expert_layout
+        self.notes: list[Note] = []
 
     def patch(self) -> Patch:
         keys, target = self.keys, self.target
@@ -61,15 +65,21 @@ class _Lowering:
         if self.config.values.get("trainable_token_indices") and not keys.token_rows:
             raise WeightsmithError(f"{self.config.label} lists trainable tokens, and the adapter has no rows for them.")
         patch = target.patch()
+        return replace(patch, notes=(*patch.notes, *self.notes, *self.check_updates()))
+
+    def check_updates(self) -> Iterator[Note]:
+        """Warn of updates that are zero, and refuse an adapter that was never trained."""
+        keys, name, alpha = self.keys, self.target.adapter.name, self.method.alpha
+        if alpha and (idle := [m for m in keys.layers if not self.config.number(alpha, 8, "alpha_pattern", m)]):
+            yield make_zero_alpha_warning(name, alpha, idle)
         if not keys.is_untrained:
-            return patch
+            return
         if not (keys.copies or keys.token_rows):
             raise WeightsmithError(
                 f"Nothing would change: the factors of {keys.label} that start at zero, such as lora_B, are all still "
                 "zero. It was saved before training, or its layers got no gradients."
             )
-        text = f"the low-rank updates of {target.adapter.name} are all zero, so only its saved modules were trained"
-        return replace(patch, notes=(*patch.notes, Note(text, warning=True)))
+        yield Note(f"the low-rank updates of {name} are all zero, so only its saved modules were trained", warning=True)
 
     def overwrite(self, name: str) -> None:
         self.target.replace(name, self.keys.overwritten[name], with_ties=True)
@@ -108,6 +118,8 @@ class _Lowering:
                 f"it trains rows {abridge(outside)} of {count:,}; add the tokens to the base first with "
                 "`weightsmith resize-vocab`"
             )
+        if self.find_omitted_scale(module) != 1:
+            self.warn_of_scale(module, "dropped an embedding's scale to train tokens, and the result keeps it")
         trained_apart = [f"{other}.weight" for other in self.keys.token_rows]
         is_input = self.target.is_embedding(name)
         self.target.set(name, edit.with_rows(indices, rows), with_ties=is_input, except_for=trained_apart)
@@ -116,12 +128,16 @@ class _Lowering:
         target, wrappers = self.target, self.keys.layers[module]
         if edits := {name: edit for name in list_target_parameters(self.config, module) if (edit := target.get(name))}:
             transposes = target.architecture.transposes_experts
-            for name, edit in edit_parameters(self.config, list(wrappers.values()), edits, transposes).items():
+            grouped = [name for name, edit in edits.items() if self.is_grouped_by_expert(name, edit.start)]
+            for name, edit in edit_parameters(self.config, list(wrappers.values()), edits, transposes, grouped).items():
                 target.set(name, edit)
             return
         if len(wrappers) > 1:
             raise MisfitError("it has several sets of factors, and the config targets none of its parameters")
         layer = self.build_layer(module, dict(*wrappers.values()))
+        if "lora_embedding_A" in layer.parts and (scale := self.find_omitted_scale(module)) != 1:
+            layer.embed_scale = scale
+            self.warn_of_scale(module, f"did not scale an embedding's update, so it is divided by {scale:.3g} to match")
         bias = layer.bias
         self.method.edit(layer)
         if layer.parts:
@@ -129,6 +145,24 @@ class _Lowering:
         target.set(f"{module}.weight", layer.weight)
         if layer.bias and layer.bias is not bias:
             target.set(f"{module}.bias", layer.bias)
+
+    def is_grouped_by_expert(self, name: str, parameter: Tensor) -> bool:
+        if len(parameter.shape) != 3 or 1 in (parameter.shape[0], self.config.rank(name)):  # the layouts agree
+            return False
+        leaf = name.rpartition(".")[2]
+        layout, note = choose_expert_layout(self.target.adapter, self.config, leaf, self.expert_layout)
+        if note and note not in self.notes:
+            self.notes.append(note)
+        return layout == GROUPED_BY_EXPERT
+
+    def find_omitted_scale(self, module: str) -> float:
+        width = self.target[f"{module}.weight"].start.shape[-1]
+        return find_omitted_scale(self.config, self.target.base.files.config, module, width)
+
+    def warn_of_scale(self, module: str, fault: str) -> None:
+        advice = 'if it was trained with the scale, set "peft_version": "0.18.0" in its config'
+        text = f"{self.target.adapter.name} seems to be from PEFT before 0.18, which {fault}; {advice}"
+        self.notes.append(Note(text, (module,), warning=True))
 
     def build_layer(self, module: str, parts: dict[str, Tensor]) -> PeftLayer:
         weight, bias = self.target[f"{module}.weight"], self.target.get(f"{module}.bias")

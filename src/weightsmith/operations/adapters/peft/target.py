@@ -105,7 +105,7 @@ class Target:
             return
         old, stored = self.get(name), self.views[name].names[0]
         if old and old.start.shape != tensor.shape and name not in self.head:
-            axis = self.roles.token_axes.get(self.ties.implied.get(stored, stored))
+            axis = self.roles.resized_axes.get(self.ties.implied.get(stored, stored))
             if not Column(name, [old.start, tensor], axis).shapes_agree or self.views[name] != view_directly(stored):
                 raise MisfitError(f"it is {list(tensor.shape)}, and the base's is {list(old.start.shape)}")
         same_kind = self.keys.copies if self.keys.copies.get(name) is tensor else self.keys.overwritten

@@ -1,6 +1,6 @@
 """LoRA on bare parameters (`target_parameters`), above all on fused experts. The keys do not name the parameter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import permutations
 
 from weightsmith.operations.adapters.edits import Edit
@@ -23,9 +23,16 @@ def list_target_parameters(config: PeftConfig, module: str) -> list[str]:
 
 
 def edit_parameters(
-    config: PeftConfig, wrappers: Sequence[Parts], edits: Mapping[str, Edit], transposes_experts: bool
+    config: PeftConfig,
+    wrappers: Sequence[Parts],
+    edits: Mapping[str, Edit],
+    transposes_experts: bool,
+    grouped: Collection[str],
 ) -> dict[str, Edit]:
-    """Pair the factors with the parameters by shape, and refuse unless only one pairing fits."""
+    """Pair the factors with the parameters by shape, and refuse unless only one pairing fits.
+
+    For the parameters in `grouped`, each expert's columns of lora_B lie together.
+    """
     if len(wrappers) != len(edits) or len(edits) > MOST_PER_MODULE:
         raise MisfitError(f"it has {len(wrappers)} pairs of factors, and the config targets {len(edits)} parameters")
     if any(set(parts) != {"lora_A", "lora_B"} or {len(t.shape) for t in parts.values()} != {2} for parts in wrappers):
@@ -38,7 +45,8 @@ def edit_parameters(
         fitting = []
         for transposed in orientations:
             for order in permutations(wrappers):
-                found = [_build_update(p, e.start, transposed) for p, e in zip(order, edits.values(), strict=True)]
+                pairs = zip(order, edits, strict=True)
+                found = [_build_update(parts, edits[name].start, transposed, name in grouped) for parts, name in pairs]
                 if all(found):
                     fitting.append([update for update in found if update])
         if len(fitting) > 1:
@@ -55,7 +63,7 @@ def edit_parameters(
     raise MisfitError(f"the factors do not fit parameters of shapes {shapes}")
 
 
-def _build_update(parts: Parts, parameter: Tensor, transposed: bool) -> tuple[int, Tensor] | None:
+def _build_update(parts: Parts, parameter: Tensor, transposed: bool, grouped: bool) -> tuple[int, Tensor] | None:
     """Multiply A, which is [experts * rank, inputs], and B, which is [outputs, rank * experts], if they fit."""
     down, up = parts["lora_A"], parts["lora_B"]
     experts = parameter.shape[0] if len(parameter.shape) == 3 else 1
@@ -64,7 +72,10 @@ def _build_update(parts: Parts, parameter: Tensor, transposed: bool) -> tuple[in
         return None
     if len(parameter.shape) == 3:
         down = reshape(down, (experts, rank, down.shape[1]))
-        up = permute(reshape(up, (up.shape[0], rank, experts)), (2, 0, 1))
+        if grouped:
+            up = permute(reshape(up, (up.shape[0], experts, rank)), (1, 0, 2))
+        else:
+            up = permute(reshape(up, (up.shape[0], rank, experts)), (2, 0, 1))
     update = multiply_factors(up, down)
     update = swap_last_axes(update) if transposed and len(parameter.shape) == 3 else update
     return (rank, update) if update.shape == parameter.shape else None

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.operations.adapters.peft.adapted_layer import MisfitError, PeftLayer, as_matrix, multiply
-from weightsmith.operations.adapters.peft.config import WITH_PEFT, PeftConfig
+from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.tensors.products import kronecker, multiply_elements, multiply_factors, swap_last_axes
 from weightsmith.tensors.stored import constant
 from weightsmith.tensors.tensor import Tensor
@@ -21,10 +22,12 @@ def lora(layer: PeftLayer) -> None:
     down = layer.take(f"{kind}_A", (None, inputs, *kernel))
     up = layer.take(f"{kind}_B", (outputs, down.shape[0], *ones))
     scale = compute_lora_scale(layer.config, layer.name, down.shape[0])
-    layer.add(scale, multiply(up, down))
+    update = multiply(up, down)
+    measured = layer.with_update(scale, update).result
+    layer.add(scale / layer.embed_scale, update)
     if layer.config.flag("use_dora"):
         magnitudes = layer.take("lora_magnitude_vector", (outputs,), (1, outputs, *ones))
-        layer.weight = layer.weight.with_norms(layer.spread(0, magnitudes))
+        layer.weight = layer.weight.with_norms(layer.spread(0, magnitudes), measured)
     elif layer.config.flag("lora_bias"):
         if not layer.bias:
             raise MisfitError("lora_bias needs a bias in the base, and it has none; keep this adapter unmerged")
@@ -125,6 +128,7 @@ class Tuner(NamedTuple):
     edit: Callable[[PeftLayer], None]
     parts: str  # as its keys name them
     options: str  # that it honours, or that cannot change the result
+    alpha: str | None = None  # the option that its update is proportional to
 
 
 TUNERS = {
@@ -132,7 +136,8 @@ TUNERS = {
         lora,
         "lora_A lora_B lora_embedding_A lora_embedding_B lora_magnitude_vector",
         "r lora_alpha use_rslora use_dora rank_pattern alpha_pattern lora_bias init_lora_weights target_parameters "
-        "trainable_token_indices ensure_weight_tying",
+        "trainable_token_indices ensure_weight_tying lora_B_layout unsloth_fused_expert_lora",
+        alpha="lora_alpha",
     ),
     "ADALORA": Tuner(
         adalora,
@@ -146,13 +151,16 @@ TUNERS = {
         loha,
         "hada_w1_a hada_w1_b hada_w2_a hada_w2_b hada_t1 hada_t2",
         "r alpha rank_pattern alpha_pattern use_effective_conv2d",
+        alpha="alpha",
     ),
     "LOKR": Tuner(
         lokr,
         "lokr_w1 lokr_w1_a lokr_w1_b lokr_w2 lokr_w2_a lokr_w2_b lokr_t2",
         "r alpha rank_pattern alpha_pattern use_effective_conv2d decompose_both decompose_factor",
+        alpha="alpha",
     ),
 }
+_WITH_PEFT = "Load it with PEFT, and use merge_and_unload() if that type has it."
 _NOT_WEIGHTS = (
     "PROMPT_TUNING MULTITASK_PROMPT_TUNING P_TUNING PREFIX_TUNING ADAPTION_PROMPT CPT CARTRIDGE LILY POLY XLORA SHADOW"
 )
@@ -161,9 +169,14 @@ _NOT_WEIGHTS = (
 def choose_tuner(config: PeftConfig) -> Tuner:
     name = config.get("peft_type", str, "")
     if name not in TUNERS:
-        advice = "No weights equal it, so keep it unmerged." if name in _NOT_WEIGHTS.split() else WITH_PEFT
+        advice = "No weights equal it, so keep it unmerged." if name in _NOT_WEIGHTS.split() else _WITH_PEFT
         raise WeightsmithError(
             f'{config.label} has "peft_type": "{name}", and weightsmith merges {", ".join(TUNERS)}. {advice}'
         )
     config.check(TUNERS[name].options.split())
     return TUNERS[name]
+
+
+def list_unknown_options(adapter: Checkpoint) -> list[str]:
+    config = PeftConfig(adapter)
+    return config.list_unknown(choose_tuner(config).options.split())

@@ -1,0 +1,127 @@
+"""Whether a base has the weights that an adapter was trained on, from what is on this machine already."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from weightsmith.checkpoint import Checkpoint, Kind
+from weightsmith.errors import WeightsmithError
+from weightsmith.formats.ancestors import get_ancestors, list_entries
+from weightsmith.formats.registry import normalise_checkpoint, open_stored
+from weightsmith.history import Note, Origin
+from weightsmith.kernels.dtypes import FLOAT64
+from weightsmith.naming.matching import match_names
+from weightsmith.operations.adapters.dialects import import_dialect
+from weightsmith.storage.local import LocalFile
+from weightsmith.storage.locate import HUB_ID
+from weightsmith.tensors.stored import Stored
+from weightsmith.tensors.tensor import Tensor
+
+SAMPLE_SIZE = 1024  # values of each tensor
+
+_KEEP_WEIGHTS = ("convert", "resize-vocab", "open")  # operations
+_TUNED = {"instruct", "chat", "it"}
+# What mirrors and quantised copies add to a model's name, and the words for one that is not tuned.
+_IDLE_WORD = re.compile(r"hf|meta|unsloth|bnb|[48]bit|(b|f|fp|bf|nf|int)(4|8|16|32)|sharded|safetensors|base|pt")
+
+
+def compare_with_named_base(base: Checkpoint, adapter: Checkpoint) -> Note | None:
+    """Return a warning if the adapter names another model, or a routine note if there is no telling."""
+    unchecked = Note(f"not checked that {base.name} has the weights that {adapter.name} was trained on")
+    try:
+        named = import_dialect(adapter).find_base_name(adapter)
+    except WeightsmithError:  # it is not on this machine
+        return unchecked
+    if not named:
+        return None
+    is_same = None
+    if isinstance(base.history, Origin):  # sampling a computed model could take as long as saving it
+        is_same = _compare_weights(base, base.history.path, named)
+        if is_same is None:
+            is_same = _compare_names(base.history, named)
+    if is_same:
+        return None
+    shown = (named if HUB_ID.fullmatch(named) else PureWindowsPath(named).name,)  # notes name no path
+    if is_same is None:
+        return Note(f"{unchecked.text}; it names", shown)
+    return Note(f"{base.name} is another model than the base that {adapter.name} names", shown, warning=True)
+
+
+def _compare_weights(base: Checkpoint, base_path: Path | None, named: str) -> bool | None:
+    """Compare a sample of each tensor, if both models are on this machine. Quantised tensors have no say."""
+    with suppress(WeightsmithError, OSError, ValueError):  # the name may lead to anything
+        if not (path := _find_locally(named)):
+            return None
+        if path.resolve() == base_path:
+            return True
+        other = match_names(normalise_checkpoint(open_stored(path)).expect(Kind.WEIGHTS), base)
+        pairs = [(tensor, other.tensors.get(name)) for name, tensor in base.tensors.items()]
+        comparable = [(a, b) for a, b in pairs if b and _is_stored_locally(a) and _is_stored_locally(b)]
+        if comparable:
+            return all(_start_alike(*pair) for pair in comparable)
+    return None
+
+
+def _find_locally(named: str) -> Path | None:
+    if os.path.exists(path := os.path.expanduser(named)):
+        return Path(path)
+    if hub_id := HUB_ID.fullmatch(named):
+        from weightsmith.storage.hub import find_in_cache
+
+        return find_in_cache(hub_id["repository"], hub_id["revision"])
+    return None
+
+
+def _is_stored_locally(tensor: Tensor) -> bool:
+    return isinstance(tensor, Stored) and isinstance(tensor.source, LocalFile) and tensor.is_float
+
+
+def _start_alike(first: Tensor, second: Tensor) -> bool:
+    """Compare the start of the first row, which resizing a vocabulary leaves as it is."""
+    if len(first.shape) != len(second.shape):
+        return False
+    lengths = [min(*sizes, SAMPLE_SIZE) for sizes in zip(first.shape, second.shape, strict=True)]
+    box = (*(slice(0, min(length, 1)) for length in lengths[:-1]), *(slice(0, length) for length in lengths[-1:]))
+    samples = first.read(box, FLOAT64), second.read(box, FLOAT64)
+    if first.dtype == second.dtype:
+        return np.array_equal(*samples, equal_nan=True)
+    return np.allclose(*samples, rtol=2**-7, atol=2**-24, equal_nan=True)  # the rounding of bfloat16 and float16
+
+
+def _compare_names(base: Origin, named: str) -> bool | None:
+    """Judge by the names and commits of the base and of the models in its record."""
+    named, _, revision = named.partition("@")
+    copies, ancestors = _split_lineage(base)
+    repositories = {name.lower(): commit for name, commit in copies.items() if commit}
+    if commit := repositories.get(named.lower()):
+        return True if commit.startswith(revision) else None  # most commits leave the weights alone
+    wanted, spellings = _split_name(named), list(map(_split_name, copies))
+    if wanted in spellings:
+        return None
+    is_descendant = wanted in map(_split_name, ancestors)
+    is_other_repository = bool(repositories and HUB_ID.fullmatch(named))
+    is_other_variant = any(words ^ wanted <= _TUNED for words in spellings)
+    return False if is_descendant or is_other_repository or is_other_variant else None
+
+
+def _split_lineage(base: Origin) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the commits, by name, of the models that have the base's weights, and of those it was computed from."""
+    copies: dict[str, str] = {base.name: base.commit or ""}
+    ancestors: dict[str, str] = {}
+    models = copies
+    for entry in reversed(list_entries(base.record.get("history"), get_ancestors(base.record))):
+        if not isinstance(entry, dict):
+            continue
+        if "operation" in entry and entry["operation"] not in _KEEP_WEIGHTS:
+            models = ancestors
+        elif "name" in entry and not models.get(name := str(entry["name"])):
+            models[name] = str(entry.get("commit") or "")
+    return copies, ancestors
+
+
+def _split_name(name: str) -> set[str]:
+    words = re.split(r"[-_ ]+", PureWindowsPath(name).name.lower())  # either slash may end a folder
+    return {word for word in words if not _IDLE_WORD.fullmatch(word)}
