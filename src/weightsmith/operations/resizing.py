@@ -79,7 +79,7 @@ def _with_tokenizer(model: Checkpoint, old: Vocabulary | None, tokenizer: SideFi
     if TOKENIZER_CONFIG not in tokenizer:  # a bare tokenizer.json does not say which token is BOS or EOS
         settings = model.files.without(model.files.keys() - {TOKENIZER_CONFIG, SPECIAL_TOKENS})
         files = files.with_files(settings.patch(TOKENIZER_CONFIG, {}, remove=["added_tokens_decoder"]))
-    files = files.with_files(tokenizer.tokenizer)
+    files = editing.with_added_tokens_listed(files.with_files(tokenizer.tokenizer))
     if old:
         if lost := [text for id, text in old.tokens.items() if new.find(id, old) is None]:
             raise WeightsmithError(

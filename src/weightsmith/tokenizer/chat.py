@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 from typing import Any
 
 from weightsmith.errors import WeightsmithError, abridge
@@ -19,6 +20,17 @@ def read_chat_template(files: SideFiles) -> str | None:
     found = (files.json(name).get("chat_template") for name in (TOKENIZER_CONFIG, "chat_template.json"))
     template = next(filter(None, found), None)
     return template if isinstance(template, str | None) else json.dumps(template, ensure_ascii=False)
+
+
+def read_named_templates(files: SideFiles) -> dict[str, str]:
+    """Read every template by its name, in a form that does not depend on which files hold them."""
+    inline = files.json(TOKENIZER_CONFIG).get("chat_template")
+    if TEMPLATE_FILE not in files and isinstance(inline, list):
+        return {str(entry.get("name")): str(entry.get("template")) for entry in inline if isinstance(entry, dict)}
+    others = {PurePosixPath(name).stem: file for name, file in files.templates.items() if "/" in name}
+    texts = {name: file.contents().decode(errors="replace") for name, file in others.items()}
+    texts["default"] = read_chat_template(files) or ""
+    return {name: text.replace("\r\n", "\n") for name, text in texts.items() if text}
 
 
 def read_stop_ids(files: SideFiles, vocabulary: Vocabulary | None) -> list[int]:

@@ -13,8 +13,9 @@ from weightsmith.sidefiles import (
     SideFiles,
 )
 from weightsmith.storage.source import memory_file
-from weightsmith.tokenizer.vocabulary import SENTENCEPIECE_FILES, Vocabulary
+from weightsmith.tokenizer.vocabulary import SENTENCEPIECE_FILES, Vocabulary, read_vocabulary
 
+_DECODER = "added_tokens_decoder"
 _ID_KEYS = ("_token_id", "_token_ids", "_token_index", "suppress_tokens", "bad_words_ids")
 
 
@@ -28,7 +29,7 @@ def with_tokens(files: SideFiles, vocabulary: Vocabulary, tokens: Mapping[int, T
     if not tokens:
         return files
     old = {id: vocabulary.tokens[id] for id in tokens if id in vocabulary.tokens}
-    files = _rename_tokens(files, {text: tokens[id].text for id, text in old.items() if text != tokens[id].text})
+    files = rename_tokens(files, {text: tokens[id].text for id, text in old.items() if text != tokens[id].text})
     entries = {id: {"content": token.text, **token.flags} for id, token in sorted(tokens.items())}
     if TOKENIZER in files:
         contents = files.json(TOKENIZER)
@@ -37,9 +38,9 @@ def with_tokens(files: SideFiles, vocabulary: Vocabulary, tokens: Mapping[int, T
         known = {vocabulary.ids[text]: {"content": text, **flags} for text, flags in vocabulary.added.items()}
         added = {id: {"id": id, **entry} for id, entry in (known | added | entries).items()}
         files = files.with_json(TOKENIZER, contents | {"added_tokens": [added[id] for id in sorted(added)]})
-    if decoder := files.json(TOKENIZER_CONFIG).get("added_tokens_decoder"):
+    if (decoder := files.json(TOKENIZER_CONFIG).get(_DECODER)) is not None:
         decoder |= {str(id): entry for id, entry in entries.items()}
-        files = files.patch(TOKENIZER_CONFIG, {"added_tokens_decoder": decoder})
+        files = files.patch(TOKENIZER_CONFIG, {_DECODER: decoder})
     if ADDED_TOKENS in files or TOKENIZER not in files:
         listed = files.json(ADDED_TOKENS) | {token.text: id for id, token in tokens.items() if id not in old}
         files = files.with_json(ADDED_TOKENS, listed)
@@ -48,10 +49,30 @@ def with_tokens(files: SideFiles, vocabulary: Vocabulary, tokens: Mapping[int, T
         settings = files.json(SPECIAL_TOKENS) | files.json(TOKENIZER_CONFIG)
         listing = [*(settings.get("additional_special_tokens") or ()), *special]
         files = with_special_token(files, "additional_special_tokens", listing) if special else files
-    return files
+    return with_added_tokens_listed(files)
 
 
-def _rename_tokens(files: SideFiles, names: Mapping[str, str]) -> SideFiles:
+def with_added_tokens_listed(files: SideFiles) -> SideFiles:
+    """List the added tokens of tokenizer.json for the loaders that read other files, as llama.cpp's converter does."""
+    settings = files.json(TOKENIZER_CONFIG)
+    needs_decoder = _DECODER in settings or any(name in files for name in SENTENCEPIECE_FILES)
+    if TOKENIZER not in files or not (vocabulary := read_vocabulary(files)):
+        return files
+    added = sorted((vocabulary.ids[text], text) for text in vocabulary.added if text in vocabulary.ids)
+    if needs_decoder:
+        if _DECODER not in settings:  # transformers reads the map, and lets it win, only while there is no such list
+            settings |= {role: _without_flags(value) for role, value in files.json(SPECIAL_TOKENS).items()}
+        decoder = {str(id): {"content": text, **vocabulary.added[text]} for id, text in added}
+        files = files.with_json(TOKENIZER_CONFIG, settings | {_DECODER: decoder | (settings.get(_DECODER) or {})})
+    first = min(files.json(ADDED_TOKENS).values(), default=vocabulary.size)
+    return files.patch(ADDED_TOKENS, {text: id for id, text in added if id >= first})
+
+
+def _without_flags(tokens: Any) -> Any:
+    return list(map(_without_flags, tokens)) if isinstance(tokens, list) else read_token_text(tokens) or tokens
+
+
+def rename_tokens(files: SideFiles, names: Mapping[str, str]) -> SideFiles:
     def swap(value: Any) -> Any:
         if isinstance(value, dict):
             return {swap(key): swap(inner) for key, inner in value.items()}
@@ -77,7 +98,11 @@ def _rename_tokens(files: SideFiles, names: Mapping[str, str]) -> SideFiles:
 
 def read_special_token(files: SideFiles, role: str) -> str | None:
     """Read the text of `eos_token`, `pad_token` and the like."""
-    token = files.json(TOKENIZER_CONFIG).get(role) or files.json(SPECIAL_TOKENS).get(role)
+    return read_token_text(files.json(TOKENIZER_CONFIG).get(role) or files.json(SPECIAL_TOKENS).get(role))
+
+
+def read_token_text(token: Any) -> str | None:
+    """Read a token that a config gives as text, or as an object with flags."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else None
 

@@ -13,7 +13,14 @@ from weightsmith.operations.recipes.schema import Tokenizer
 from weightsmith.operations.recipes.templates import find_commonest_template
 from weightsmith.sidefiles import SideFiles
 from weightsmith.tokenizer.chat import read_chat_template, read_stop_ids, with_stop_ids
-from weightsmith.tokenizer.editing import Token, read_special_token, with_ids_moved, with_token_id, with_tokens
+from weightsmith.tokenizer.editing import (
+    Token,
+    read_special_token,
+    with_added_tokens_listed,
+    with_ids_moved,
+    with_token_id,
+    with_tokens,
+)
 from weightsmith.tokenizer.vocabulary import Vocabulary, is_reserved, read_token_flags, read_vocabulary
 
 
@@ -74,7 +81,7 @@ def require_vocabulary(model: Structure, others: Sequence[Structure]) -> Vocabul
 
 def _swap_tokenizer(files: SideFiles, old: Vocabulary, source: SideFiles, new: Vocabulary) -> SideFiles:
     files = without_tokenizer(files).with_files({**source.tokenizer, **source.templates})
-    files = with_ids_moved(files, old, new)
+    files = with_ids_moved(with_added_tokens_listed(files), old, new)
     for role in ("bos_token", "pad_token"):
         if (id := new.ids.get(read_special_token(source, role) or "")) is not None:
             files = with_token_id(files, f"{role}_id", id)
