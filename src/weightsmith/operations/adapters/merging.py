@@ -9,14 +9,14 @@ from typing import Any
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError, abridge, refuse
-from weightsmith.formats.ancestors import get_ancestors, list_entries
-from weightsmith.formats.record import describe_history
 from weightsmith.history import Note, SaveChecks
 from weightsmith.naming.tying import may_tie, resolve_weight_tying
 from weightsmith.operations.adapters.dialects import AdapterOptions, import_dialect
 from weightsmith.operations.adapters.edits import Edit, Lowered, Patch
 from weightsmith.operations.adapters.rows import resize_to_adapters, with_rows_for_all_tokens
+from weightsmith.operations.adapters.settings import with_settings_of
 from weightsmith.operations.adapters.tokenizers import with_tokenizer_of
+from weightsmith.operations.slips import LARGEST_USUAL_FACTOR, is_made_from, warn_of_large_values
 from weightsmith.sidefiles import CONFIG
 from weightsmith.tensors.evaluator import NotFiniteError
 from weightsmith.tensors.statistics import are_equal
@@ -46,9 +46,11 @@ def merge_adapters(
         raise WeightsmithError("Nothing would change: every weight is 0.")
     result = with_tokenizer_of(_apply_patches(trained, active), base, [(one.adapter, one.weight) for one in active])
     result = with_rows_for_all_tokens(result, base)
+    result = with_settings_of(result, [one.adapter for one in active if one.weight > 0])
     inputs = {"base": base} | {f"adapter{i}" if i > 1 else "adapter": a for i, a in enumerate(adapters, 1)}
-    repeated = (adapter.name for adapter in adapters if _is_merged_into(base, adapter))
+    repeated = (adapter.name for adapter in adapters if is_made_from(base, adapter))
     result = result.with_warning(f"{base.name} has these adapters merged into it already", repeated)
+    result = warn_of_large_values(result, (("--weight", weight, LARGEST_USUAL_FACTOR) for weight in weights))
     parameters: dict[str, Any] = {"weights": list(weights), "rename": dict(options.rename), "qlora": options.qlora}
     rare = {"ignore_options": list(options.ignore_options), "expert_layout": options.expert_layout}
     parameters |= {key: value for key, value in rare.items() if value}
@@ -159,11 +161,3 @@ def _check_each_does_something(base: Checkpoint, lowered: Sequence[Lowered]) -> 
         edits = sorted(patch.edits.items(), key=lambda item: item[1].start.size)
         if all(is_idle(name, edit, patch) for name, edit in edits):
             raise WeightsmithError(f"{adapter.label} changes nothing: its update is zero. Was it saved untrained?")
-
-
-def _is_merged_into(base: Checkpoint, adapter: Checkpoint) -> bool:
-    def identify(entry: Any) -> Any:
-        return entry.get("fingerprint") or entry.get("commit") if isinstance(entry, dict) else None
-
-    wanted, record = identify(describe_history(adapter.history)["history"]), describe_history(base.history)
-    return wanted is not None and wanted in map(identify, list_entries(record["history"], get_ancestors(record)))

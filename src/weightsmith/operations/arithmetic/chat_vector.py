@@ -8,6 +8,7 @@ from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
 from weightsmith.history import SaveChecks
 from weightsmith.operations.arithmetic.linear import Term, combine
+from weightsmith.operations.slips import LARGEST_USUAL_FACTOR, is_made_from, warn_of_large_values
 from weightsmith.tensors.sums import to_fraction
 from weightsmith.tokenizer.chat import read_chat_template
 
@@ -38,5 +39,10 @@ def chat_vector(
     if chat.files and not read_chat_template(chat.files):
         swapped = f", but {base.name} has one. Are --chat and --base swapped?" if read_chat_template(base.files) else ""
         result = result.with_warning(f"{chat.name} has no chat template{swapped}")
+    if scale > 0 and is_made_from(subject, chat):
+        result = result.with_warning(
+            f"{subject.name} was made from {chat.name}, so it may have this chat vector already"
+        )
+    result = warn_of_large_values(result, [("--scale", scale, LARGEST_USUAL_FACTOR)])
     parameters = {"scale": scale, "exclude": list(exclude), "chat_token_rows": chat_token_rows}
     return result.with_step("chat-vector", parameters, inputs, SaveChecks(subject.tensors, subject.label))
