@@ -13,9 +13,11 @@ from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import may_tie
 from weightsmith.operations.methods.blend import Blend
 from weightsmith.operations.methods.table import METHODS, Base
+from weightsmith.operations.recipes.classifiers import is_of_one_class
 from weightsmith.operations.recipes.parameters import resolve_parameters
 from weightsmith.operations.recipes.placement import Placement, SliceInputs
 from weightsmith.operations.recipes.schema import Recipe
+from weightsmith.tensors.sums import sum_weighted, to_fraction
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import cast, reshape
 
@@ -70,6 +72,13 @@ class Blender:
         # Restacked layers are checked against the config later, as wholes. Any other tensor must be as it describes.
         if not placement.is_restacked and not (kept and described and kept.shape == described.shape):
             held, fallback = held | {self.primary: described}, self.primary
+        holders = [model for model, tensor in held.items() if tensor]
+        is_head = not excluded and is_of_one_class(name, self.primary, held.keys() | {self.primary}, holders)
+        if is_head and not described:
+            self.fates.record("left out, since the classifier's head replaces them", name)
+            return None
+        if is_head and len(holders) > 1:
+            held = {model: held[model] for model in holders}
         held = {fallback: held[fallback]} | held
         column, models = Column(name, list(held.values())), [model.checkpoint for model in held]
 
@@ -77,12 +86,29 @@ class Blender:
             return cast(tensor, self.dtype) if tensor.is_float and self.dtype is not None else tensor
 
         def compute() -> Tensor | None:
+            if is_head:
+                return (mean := self._average_heads(placement, held)) and copy(mean)
             if not self._is_alone(group):
                 return self._merge(placement, [tensor for model in group.models if (tensor := held[model])])
             self.fates.record(f"alone in its slice, so as in {fallback.checkpoint.name}", name)
             return copy(column.present[0])
 
         return self.fates.decide(column, models, compute, copy, excluded=excluded)
+
+    def _average_heads(self, placement: Placement, held: Mapping[Structure, Tensor | None]) -> Tensor | None:
+        """Average a head by the models' weights. With no base value, there is no task vector to prune."""
+        name, group, defaults = placement.name, placement.group, {"weight": 1.0}
+        terms = []
+        for model, _, parameters in group.inputs:
+            if tensor := held.get(model):
+                levels = (parameters, *group.levels) if "weight" in self.method.per_model else ()
+                weight = resolve_parameters(defaults, levels, name, placement.depth)["weight"]
+                terms.append((to_fraction(weight), tensor))
+        if not (total := sum(weight for weight, _ in terms)):
+            self.fates.reject(f"{self.recipe.merge_method}: the weights of the classifiers' heads sum to 0", name)
+            return None
+        self.fates.record("only in the classifiers, so their weighted mean", name)
+        return sum_weighted([(weight / total, tensor) for weight, tensor in terms], terms[0][1].dtype)
 
     def _merge(self, placement: Placement, column: Sequence[Tensor]) -> Tensor | None:
         name, group, names, depth, _ = placement

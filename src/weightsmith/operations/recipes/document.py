@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from itertools import chain
 
 from weightsmith.alignment.line_up import LineUp
+from weightsmith.alignment.settings import with_classifier_pad_id
 from weightsmith.alignment.side_files import warn_of_other_settings
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.naming.experts import split_experts
@@ -14,13 +15,15 @@ from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import resolve_weight_tying
 from weightsmith.operations.methods.table import METHODS, Base
 from weightsmith.operations.recipes.blending import Blender
+from weightsmith.operations.recipes.classifiers import is_classifier, is_in_head
 from weightsmith.operations.recipes.embeddings import Embeddings
-from weightsmith.operations.recipes.parameters import find_unused_filters, find_unused_parameters
+from weightsmith.operations.recipes.parameters import find_unused_filters, find_unused_parameters, list_bounded_values
 from weightsmith.operations.recipes.placement import Placement, Placer
 from weightsmith.operations.recipes.restacking import update_layer_settings
 from weightsmith.operations.recipes.schema import InputModel, ModelReference, OutputSlice, Recipe, TokenSource, find_all
 from weightsmith.operations.recipes.templates import with_template
 from weightsmith.operations.recipes.tokenizers import build_tokenizer, keep_tokenizer
+from weightsmith.operations.slips import warn_of_large_values
 
 
 def list_models(recipe: Recipe) -> list[ModelReference]:
@@ -70,20 +73,28 @@ def merge_document(
     result = replace(result, tensors=split_experts(result.tensors, stored.tensors), delta=None, pipeline=None)
     for other in inputs[1:]:
         result = warn_of_other_settings(result, stored, other.checkpoint)
-    result = resolve_weight_tying(_warn_of_unused(result, recipe, placements))
+    result = warn_of_large_values(_warn_of_unused(result, recipe, placements), list_bounded_values(recipe))
+    result = with_classifier_pad_id(resolve_weight_tying(result))
     # Copying is the purpose of some recipes, but not of one that merges models in place.
     is_merge = any(len(placement.group.inputs) > 1 for placement in placements)
     return result, stored if is_merge and result.tensors.keys() == stored.tensors.keys() else None
 
 
 def _choose_primary(recipe: Recipe, opened: Mapping[ModelReference, Checkpoint], exclude: Sequence[str]) -> Checkpoint:
-    """Choose the model that gives the config: the first, unless another has a vision or audio part that it lacks."""
+    """Choose the model that gives the config: the first, unless another has a part or a classifier that it lacks."""
+
+    def is_kept(name: str) -> bool:
+        return not any(fnmatchcase(name, glob) for glob in exclude)
+
     first = next(iter(opened.values()))
-    parts = Structure(first).parts
+    structure = Structure(first)
     for model in (opened[source.model] for source in recipe.models):
-        added = (name for name in model.tensors if model is not first and find_part(name) not in parts)
-        if any(not any(fnmatchcase(name, glob) for glob in exclude) for name in added):
+        if any(is_kept(name) for name in model.tensors if find_part(name) not in structure.parts):
             return model
+    for other in (Structure(opened[source.model]) for source in find_all(InputModel, recipe)):
+        is_new_class = is_classifier(other) and not is_classifier(structure)
+        if is_new_class and any(is_kept(name) for name in other.tensors if is_in_head(name, other)):
+            return other.checkpoint
     return first
 
 

@@ -1,10 +1,18 @@
-"""Which value a parameter has for one tensor, and which of a recipe's parameters do nothing."""
+"""Which value a parameter has for one tensor, and which of a recipe's parameters do nothing or look like slips."""
 
 from collections.abc import Collection, Iterator, Sequence
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.operations.methods.table import METHODS, Defaults
 from weightsmith.operations.recipes import schema
+from weightsmith.operations.slips import LARGEST_USUAL_FACTOR
+
+_NORMALISING = ("normalize", "normalize_weights")
+_LARGEST_USUAL = {
+    **dict.fromkeys(("density", "select_topk", "epsilon"), 1),
+    "t": 2,  # a little past 1 extrapolates
+    **dict.fromkeys(("lambda", "scale", "r", "alpha"), LARGEST_USUAL_FACTOR),
+}
 
 
 def resolve_parameters(
@@ -33,15 +41,34 @@ def _interpolate(points: Sequence[float], depth: float) -> float:
     return float(here + share * (points[int(index) + 1] - here) if share else here)
 
 
+def _list_holders(
+    recipe: schema.Recipe,
+) -> list[schema.Recipe | schema.Module | schema.OutputSlice | schema.InputModel]:
+    slices, models = schema.find_all(schema.OutputSlice, recipe), schema.find_all(schema.InputModel, recipe)
+    return [recipe, *recipe.modules.values(), *slices, *models]
+
+
+def list_bounded_values(recipe: schema.Recipe) -> Iterator[tuple[str, float, float]]:
+    """Yield the values of the method's shares and factors, each after its name and before its largest usual size."""
+    method = METHODS[recipe.merge_method]
+    given = [
+        (name, point)
+        for holder in _list_holders(recipe)
+        for name, rules in holder.parameters.items()
+        if name in method.per_model or name in method.shared
+        for rule in rules
+        for point in rule.value
+    ]
+    switches = [value for name, value in given if name in _NORMALISING]
+    # Normalised weights count only by their ratios. nuslerp has no such switch, and always normalises.
+    is_normalised = all(switches or (method.shared[name] for name in _NORMALISING if name in method.shared))
+    limits = _LARGEST_USUAL if is_normalised else _LARGEST_USUAL | {"weight": LARGEST_USUAL_FACTOR}
+    return ((name, value, limits[name]) for name, value in given if name in limits)
+
+
 def find_unused_parameters(recipe: schema.Recipe) -> Iterator[str]:
     method = METHODS[recipe.merge_method]
-    for holder in (
-        recipe,
-        *recipe.modules.values(),
-        *schema.find_all(schema.OutputSlice, recipe),
-        *schema.find_all(schema.InputModel, recipe),
-    ):
-        assert isinstance(holder, schema.Recipe | schema.Module | schema.OutputSlice | schema.InputModel)
+    for holder in _list_holders(recipe):
         for name in holder.parameters:
             if name not in method.per_model and name not in method.shared:
                 yield name

@@ -1,7 +1,8 @@
-"""The grammar of a recipe. Every key is known, or the recipe is refused."""
+"""The grammar of a recipe. A key that mergekit ignores gets a warning, unless it looks misspelt."""
 
+import difflib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -15,7 +16,9 @@ from weightsmith.operations.recipes.schema import Gradient, InputModel, ModelRef
 from weightsmith.operations.recipes.templates import NAMED_TEMPLATES
 
 MOST_LAYERS = 10_000
-# Published recipes often have these where mergekit ignores them. A stray model or slice is not forgiven.
+# A stray model or slice is not forgiven, since the merge would lack it.
+_INPUT_KEYS = ("models", "slices", "modules", "sources", "model", "lora")
+# Published recipes often have these where mergekit ignores them.
 _MISPLACED = {
     **dict.fromkeys(PARAMETERS, "it belongs under parameters"),
     **dict.fromkeys(
@@ -45,23 +48,33 @@ class _RecipeParser:
     def __init__(self, warnings: list[str]) -> None:
         self.warnings = warnings
 
-    def drop_misplaced(self, entry: YamlValue, known: Collection[str]) -> YamlValue:
-        """Drop the keys that belong elsewhere, so that the result is the model that mergekit made."""
+    def drop_ignored(self, entry: YamlValue, known: Collection[str], kind: str = "key") -> YamlValue:
+        """Drop the keys that mergekit ignores, so that the result is the model that mergekit made."""
         if not entry.is_mapping:
             return entry
-        strays = [key for key in entry.value if key in _MISPLACED and key not in known]
         where = f"in {entry.path}" if entry.path else "at the top level"
-        self.warnings += (f"{key} {where} has no effect, here or in mergekit: {_MISPLACED[key]}" for key in strays)
-        return replace(entry, value={key: value for key, value in entry.value.items() if key not in strays})
+        for key, value in ((str(key), value) for key, value in entry.value.items() if key not in known):
+            if key in _INPUT_KEYS:
+                raise entry.error(describe_unknown(key, kind, known))
+            if key not in _MISPLACED and (meant := _find_meant_key(key, value, known)):
+                raise entry.error(describe_unknown(key, kind, [meant]))
+            reason = _MISPLACED.get(key, f"there is no such {kind}")
+            self.warnings.append(f"{key[:80]} {where} has no effect, here or in mergekit: {reason}")
+        return replace(entry, value={key: value for key, value in entry.value.items() if key in known})
 
     def read_fields(self, entry: YamlValue, *known: str) -> dict[str, YamlValue]:
-        return self.drop_misplaced(entry, known).fields(*known)
+        return self.drop_ignored(entry, known).fields(*known)
 
     def read_parameters(self, entry: YamlValue) -> schema.Parameters:
-        given = self.drop_misplaced(entry, PARAMETERS).mapping()
-        if strays := [name for name in given if name not in PARAMETERS]:
-            raise entry.error(describe_unknown(strays[0], "parameter", PARAMETERS))
-        return {name: _parse_rules(name, setting) for name, setting in given.items()}
+        given = self.drop_ignored(entry, PARAMETERS, "parameter").mapping()
+        return {name: self.read_rules(name, setting) for name, setting in given.items()}
+
+    def read_rules(self, name: str, entry: YamlValue) -> tuple[Gradient, ...]:
+        items = entry.items() if entry.is_list else [entry]
+        if not any(item.is_mapping for item in items):
+            return (Gradient(None, _parse_gradient(name, entry)),)
+        rules = (self.read_fields(item, "filter", "value") for item in items)
+        return tuple(Gradient(_parse_filter(rule["filter"]), _parse_gradient(name, rule["value"])) for rule in rules)
 
     def read_recipe(self, entry: YamlValue) -> Recipe:
         keys = self.read_fields(entry, *Recipe.__annotations__, "tokenizer_source")
@@ -128,10 +141,17 @@ class _RecipeParser:
             model, plus, adapter = text.rpartition("+")
             is_pair = plus and model and adapter and not os.path.exists(os.path.expanduser(text))
             return ModelReference(model.strip(), adapter.strip()) if is_pair else ModelReference(text)
-        keys = entry.fields("model", "lora", "override_architecture")
+        keys = self.read_fields(entry, "model", "lora", "override_architecture")
         if keys["override_architecture"]:
             self.warnings.append("override_architecture has no effect, since the tensors are listed from the files")
-        return ModelReference(_parse_location(keys["model"]), _parse_location(keys["lora"]) if keys["lora"] else None)
+        lora = self.read_location(keys["lora"]) if keys["lora"] else None
+        return ModelReference(self.read_location(keys["model"]), lora)
+
+    def read_location(self, entry: YamlValue) -> str:
+        if not entry.is_mapping:
+            return entry.text()
+        keys = self.read_fields(entry, "path", "revision")
+        return keys["path"].text() + (f"@{keys['revision'].text()}" if keys["revision"] else "")
 
     def read_tokenizer(self, entry: YamlValue) -> schema.Tokenizer:
         if not entry.is_mapping:
@@ -152,14 +172,14 @@ class _RecipeParser:
         return self.read_reference(entry)
 
     def read_token(self, entry: YamlValue) -> TokenRule:
-        rule = entry.fields("source", "force")
+        rule = self.read_fields(entry, "source", "force")
         source, force = rule["source"], bool(rule["force"]) and rule["force"].switch()
         if not (source.is_mapping and "kind" in source.value):
             return TokenRule(TokenSource("model_token", self.read_reference(source)), force)
         if source.mapping()["kind"].choice("kind", ("model_token", "zero")) == "zero":
-            source.fields("kind")
+            self.read_fields(source, "kind")
             return TokenRule(TokenSource("zero"), force)
-        keys = source.fields("kind", "model", "token", "token_id")
+        keys = self.read_fields(source, "kind", "model", "token", "token_id")
         if keys["token"] and keys["token_id"]:
             raise source.error("give token or token_id, not both")
         token = keys["token"].text() if keys["token"] else None
@@ -172,11 +192,13 @@ def _require_one(entry: YamlValue, keys: dict[str, YamlValue], *names: str) -> N
         raise entry.error(f"give exactly one of {', '.join(names[:-1])} and {names[-1]}")
 
 
-def _parse_location(entry: YamlValue) -> str:
-    if not entry.is_mapping:
-        return entry.text()
-    keys = entry.fields("path", "revision")
-    return keys["path"].text() + (f"@{keys['revision'].text()}" if keys["revision"] else "")
+def _find_meant_key(key: str, value: object, known: Collection[str]) -> str | None:
+    """Find the key of which this one is a near miss. For a whole section, as in `params`, less likeness will do."""
+    likeness = 0.6 if isinstance(value, Mapping) else 0.8
+    for candidates in (known, [*_MISPLACED, *_INPUT_KEYS]):
+        if close := difflib.get_close_matches(key[:80].lower(), candidates, 1, likeness):
+            return close[0]
+    return None
 
 
 def _parse_dtype(entry: YamlValue) -> str | None:
@@ -189,14 +211,6 @@ def _parse_chat_template(entry: YamlValue) -> str | None:
     if not entry:
         return None
     return entry.text() if "{" in entry.text() else entry.choice("chat template", ("auto", *NAMED_TEMPLATES))
-
-
-def _parse_rules(name: str, entry: YamlValue) -> tuple[Gradient, ...]:
-    items = entry.items() if entry.is_list else [entry]
-    if not any(item.is_mapping for item in items):
-        return (Gradient(None, _parse_gradient(name, entry)),)
-    rules = (item.fields("filter", "value") for item in items)
-    return tuple(Gradient(_parse_filter(rule["filter"]), _parse_gradient(name, rule["value"])) for rule in rules)
 
 
 def _parse_filter(entry: YamlValue) -> str | None:
