@@ -5,7 +5,8 @@ from typer import Argument, Exit, Option
 
 import weightsmith as ws
 from weightsmith.cli.terminal import say, show, show_json, show_table
-from weightsmith.errors import escape, pluralise
+from weightsmith.errors import abridge, escape, pluralise
+from weightsmith.reports.folding import fold_names
 from weightsmith.reports.wording import figure, percent, setting
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def command(
     json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the verdict and its reasons.")] = False,
 ) -> None:
-    """Run a model in transformers and check it. Exit status 1 if it fails."""
+    """Run a model in transformers and check it. Exit status 1 if it fails, and 2 if it could not be run."""
     found = ws.verify(model, base=base, adapter=adapter, against=against, dtype=dtype, progress=None if quiet else say)
     if json:
         show_json(found.to_dict())
@@ -35,8 +36,10 @@ def command(
         for label, texts in (("warning", found.warnings), ("problem", found.problems)):
             for text in texts:
                 show(f"{label}: {escape(text)}")
-        show("Passed." if found.passed else "Failed.")
-    raise Exit(0 if found.passed else 1)
+        if found.not_run:
+            show(escape(found.not_run))
+        show("Passed." if found.passed else "Failed." if found.problems else "Not tested.")
+    raise Exit(0 if found.passed else 1 if found.problems else 2)
 
 
 def _list_checks(found: "Verification") -> Iterator[tuple[str, str]]:
@@ -44,6 +47,12 @@ def _list_checks(found: "Verification") -> Iterator[tuple[str, str]]:
     misshapen = f", {len(found.misshapen):,} of another shape" if found.misshapen else ""
     yield "keys", f"{len(found.missing):,} missing, {len(found.unexpected):,} unexpected{misshapen}"
     yield "logits", {True: "finite", False: "not finite", None: "not computed"}[found.finite]
+    if found.unreached:
+        check = "compared by value" if found.comparison else "only checked for NaN"
+        yield (
+            "not run",
+            f"{pluralise(len(found.unreached), 'tensor')}, {check}: {abridge(fold_names(found.unreached), 2)}",
+        )
     if chat := found.chat:
         ending = "stops after" if chat.stopped else "does not stop at" if chat.ignored_end else "still going after"
         yield "chat turn", f"{ending} {pluralise(chat.tokens, 'token')}: {setting(chat.reply, 80)}"

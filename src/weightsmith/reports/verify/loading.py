@@ -11,7 +11,9 @@ import transformers
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.history import list_origins
+from weightsmith.operations.adapters.settings import with_rope_of
 from weightsmith.reports.verify.inputs import count_adapter_rows
+from weightsmith.sidefiles import CONFIG
 
 NO_CODE = {"trust_remote_code": False, "local_files_only": True}
 
@@ -59,10 +61,15 @@ def load_config(checkpoint: Checkpoint) -> Any:
         return transformers.AutoConfig.from_pretrained(locate_folder(checkpoint), **NO_CODE)
 
 
-def load_model(checkpoint: Checkpoint, dtype: str, like: Any) -> tuple[Any, dict[str, Any]]:
-    """Load a model, with transformers' account of its keys. `like` is the config whose class and labels it gets."""
+def load_model(checkpoint: Checkpoint, dtype: str, like: Any, adapter: Checkpoint | None) -> tuple[Any, dict[str, Any]]:
+    """Load a model, with transformers' account of its keys.
+
+    `like` is the config whose class and labels it gets, and `adapter` one whose RoPE settings it gets.
+    """
     config = load_config(checkpoint)
     with explain_errors(f"transformers cannot load {checkpoint.label}"):
+        if adapter and (trained := with_rope_of(checkpoint, adapter)) is not checkpoint:
+            config = type(config).from_dict(trained.files.json(CONFIG))
         config.id2label, config.label2id = like.id2label, like.label2id
         named = getattr(transformers, (like.architectures or [""])[0], None)
         is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)

@@ -1,5 +1,6 @@
-"""What a loaded model is asked to do: predict some text, and finish a chat turn."""
+"""What a loaded model is asked to do: predict from text, sound or images, and finish a chat turn."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ TEXTS = (
 )
 QUESTION, ANSWER = "What is the capital of France? Answer in one word.", "Paris."
 LONGEST_PROBE, LONGEST_REPLY = 48, 256  # tokens
+SAMPLES, SAMPLES_WITH_TEXT = 8, 2  # of noise that stands in for sound or images
 
 
 def build_probes(tokenizer: Any, rows: int, positions: int | None = None) -> list[list[int]]:
@@ -32,12 +34,33 @@ def build_probes(tokenizer: Any, rows: int, positions: int | None = None) -> lis
 
 def predict(model: Any, sequences: list[list[int]]) -> Any:
     """Return the logits at every position, as rows. A model with no head gives its last hidden state instead."""
-    rows = []
-    for sequence in sequences:
-        ids = torch.tensor([sequence])
-        output = model(input_ids=ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))[0]
-        rows.append(output.float().flatten(0, -2))
-    return torch.cat(rows)
+    rows = torch.cat([model(**batch)[0].float().flatten(0, -2) for batch in _build_batches(model, sequences)])
+    # A softmax over one score is always 1. Beside a zero, it is the score's sigmoid.
+    return torch.nn.functional.pad(rows, (0, 1)) if rows.shape[1] == 1 else rows
+
+
+def _build_batches(model: Any, sequences: list[list[int]]) -> Iterator[dict[str, Any]]:
+    name, has_decoder = model.main_input_name, model.config.is_encoder_decoder
+    texts = [torch.tensor([sequence]) for sequence in sequences]
+    if name == "input_ids":
+        yield from ({name: ids} | ({"decoder_input_ids": ids} if has_decoder else {}) for ids in texts)
+        return
+    shape, generator = _find_input_shape(model), torch.Generator().manual_seed(0)
+    for ids in texts[:SAMPLES_WITH_TEXT] if has_decoder else [None] * SAMPLES:
+        noise = torch.randn((1, *shape), generator=generator).to(model.dtype)
+        yield {name: noise} | ({"decoder_input_ids": ids} if has_decoder else {})
+
+
+def _find_input_shape(model: Any) -> tuple[int, ...]:
+    config = getattr(model.config, "encoder", model.config)
+    if model.main_input_name == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+    if model.main_input_name == "input_features" and hasattr(config, "num_mel_bins"):
+        return (config.num_mel_bins, 2 * config.max_source_positions)  # Whisper's convolutions halve the length
+    if model.main_input_name == "input_values":
+        return (16_000,)  # a second of sound
+    raise NotImplementedError("verify does not know what shape they have")
 
 
 def run_chat_turn(model: Any, tokenizer: Any) -> ChatTurn:

@@ -40,15 +40,17 @@ class Verification:
     missing: tuple[str, ...]
     unexpected: tuple[str, ...]
     misshapen: tuple[str, ...]
-    finite: bool | None  # None for a model that takes no text
+    finite: bool | None  # None for a model that was not run
     chat: ChatTurn | None
     comparison: Comparison | None
     warnings: tuple[str, ...]
     problems: tuple[str, ...]
+    not_run: str | None = None  # why the model, or its reference, could not be run
+    unreached: tuple[str, ...] = ()  # parameters that the inputs did not pass through, as a vision tower's under text
 
     @property
     def passed(self) -> bool:
-        return not self.problems
+        return not self.problems and self.not_run is None
 
     def to_dict(self) -> dict[str, Any]:
         return {"passed": self.passed} | asdict(self)

@@ -58,7 +58,7 @@ def measure_rounding_noise(
     changed = [w for w in model.parameters() if w.is_floating_point() and _fingerprint(w) not in unchanged]
     if not changed:
         return score(logits, logits)
-    spacings = [_find_spacing(weight, dtypes) for weight in changed]
+    spacings = [find_spacing(weight, dtypes) for weight in changed]
     scores = []
     for _ in range(DRAWS):
         for weight, spacing in zip(changed, spacings, strict=True):
@@ -68,7 +68,7 @@ def measure_rounding_noise(
     return Score(*map(fmean, zip(*scores, strict=True)))
 
 
-def _find_spacing(weight: Any, dtypes: Collection[str]) -> float:
+def find_spacing(weight: Any, dtypes: Collection[str]) -> float:
     """Find the epsilon of the coarsest stored dtype that holds these values, since transformers changes names."""
     sample = weight.reshape(-1)[:CHUNK]
     exact = [getattr(torch, name) for name in dtypes if torch.equal(sample.to(getattr(torch, name)).to(sample), sample)]
