@@ -228,6 +228,17 @@ def test_code_that_came_with_a_model_never_runs():
     assert not Path("ran").exists()
 
 
+def test_the_base_is_the_one_that_the_adapter_names():
+    write_llama("base")
+    train(load_model("base"), "lora").merge_and_unload().save_pretrained("merged")
+    named = succeeds("verify", "merged", "--adapter", "lora", "--json").json
+    assert (
+        named["comparison"]
+        == succeeds("verify", "merged", "--adapter", "lora", "--base", "base", "--json").json["comparison"]
+    )
+    assert cli("verify", "base", "--adapter", "lora").status == 1
+
+
 def test_refusals(monkeypatch):
     write_llama("base")
     train(load_model("base"), "untrained", 0)
@@ -237,6 +248,7 @@ def test_refusals(monkeypatch):
     write_tensors("partial", tensors, "adapter_model.safetensors")
     assert "changes nothing" in refused("verify", "base", "--base", "base", "--adapter", "untrained")
     assert "missing adapter keys" in refused("verify", "base", "--base", "base", "--adapter", "partial")
+    edit_json("lora/adapter_config.json", base_model_name_or_path=None)
     assert "--adapter needs --base" in refused("verify", "base", "--adapter", "lora")
     assert "--base needs" in refused("verify", "base", "--base", "base")
     assert "lora is an adapter" in refused("verify", "lora")

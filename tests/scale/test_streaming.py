@@ -20,7 +20,7 @@ from support.cli import refused, succeeds
 from support.hub import serving
 from support.jobs import interrupted_at, job, plain_result, save, without_record
 from support.models import QUERY, assert_same_tensors, read_files, read_tensors, reshard
-from weightsmith.storage import prefetch, ranges
+from weightsmith.storage import prefetch, ranges, retries
 from weightsmith.storage.remote import OPENING, RemoteFile
 from weightsmith.storage.source import memory_file
 from weightsmith.tensors.evaluator import SERIAL, Evaluator
@@ -175,7 +175,7 @@ def test_the_pause_that_the_server_asks_for_is_kept(hub, models, style):
 
 
 def test_ctrl_c_does_not_wait_for_the_server(hub, models, small_pieces, monkeypatch):
-    monkeypatch.setattr(ranges, "PAUSES", (3600,))
+    monkeypatch.setattr(retries, "PAUSES", (3600,))
     model = ws.open("org/base", stream=True)
     hub.faults = itertools.chain([None] * 12, itertools.repeat(503))
 

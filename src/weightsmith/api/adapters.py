@@ -1,6 +1,6 @@
 """Merging adapters, and extracting one from a fine-tune."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from weightsmith.api.arithmetic import as_list
@@ -11,6 +11,8 @@ from weightsmith.operations.adapters.dialects import EXPERT_LAYOUTS, AdapterOpti
 from weightsmith.operations.adapters.merging import merge_adapters
 from weightsmith.operations.adapters.named_base import compare_with_named_base
 from weightsmith.operations.extraction import lora
+
+_UNSLOTH_REVISION = "@unsloth"  # older Unsloth wrote it into every adapter's config; there is no such branch
 
 
 def merge_adapter(
@@ -34,7 +36,9 @@ def merge_adapter(
     if expert_layout not in (None, *EXPERT_LAYOUTS):
         raise WeightsmithError(f"`expert_layout` is {' or '.join(EXPERT_LAYOUTS)}, not {expert_layout}.")
     opened = [to_checkpoint(adapter, adapter=True) for adapter in adapters]
-    model = _open_named_base(opened) if base is None else to_checkpoint(base)
+    model = open_named_base(opened, to_checkpoint) if base is None else to_checkpoint(base)
+    if model is None:
+        raise WeightsmithError("The adapter names no base. Give the model with `base`.")
     weights = [1.0] * len(opened) if weights is None else [float(weight) for weight in weights]
     options = AdapterOptions(rename or {}, qlora, as_list(ignore_options), expert_layout)
     merged = merge_adapters(model, opened, weights, options)
@@ -42,16 +46,23 @@ def merge_adapter(
     return to_model(replace(merged, notes=(*merged.notes, *notes)))
 
 
-def _open_named_base(adapters: Sequence[Checkpoint]) -> Checkpoint:
-    names = sorted({name for adapter in adapters if (name := import_dialect(adapter).find_base_name(adapter))})
-    if len(names) != 1:
-        problem = f"The adapters name different bases: {abridge(names)}" if names else "The adapter names no base"
-        raise WeightsmithError(f"{problem}. Give the model with `base`.")
+def open_named_base(adapters: Sequence[Checkpoint], open_base: Callable[[str], Checkpoint]) -> Checkpoint | None:
+    """Open the base that the adapters name, or return None if they name none."""
+    stated = {name for adapter in adapters if (name := import_dialect(adapter).find_base_name(adapter))}
+    if not (names := sorted({name.removesuffix(_UNSLOTH_REVISION) for name in stated})):
+        return None
+    if len(names) > 1:
+        raise WeightsmithError(f"The adapters name different bases: {abridge(names)}. Give the model with `base`.")
     try:
-        base = to_checkpoint(names[0])
+        base = open_base(names[0])
     except WeightsmithError as error:
         raise WeightsmithError(f"{error}\nThat is the base that the adapter names. Give another with `base`.") from None
-    return base.with_note(f"the base is {base.name}, which the adapter names")
+    base = base.with_note(f"the base is {base.name}, which the adapter names")
+    if names[0] + _UNSLOTH_REVISION in stated:
+        return base.with_note(
+            'the adapter\'s revision "unsloth" is only a mark of Unsloth, so the default branch is used'
+        )
+    return base
 
 
 def extract_adapter(tuned: ModelLike, *, base: ModelLike, rank: int, exclude: Sequence[str] = ()) -> Model:

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 
+from weightsmith.api.adapters import open_named_base
 from weightsmith.api.conversion import convert
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model, to_stored_checkpoint
-from weightsmith.checkpoint import Checkpoint
+from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.engine.options import check_threads, parse_dtype
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import Location, open_stored
@@ -60,11 +61,11 @@ def verify(
 ) -> Verification:
     """Run a saved model in transformers, in `dtype` on the CPU. Needs the `torch` extra.
 
-    With `base` and `adapter` it must match PEFT's unmerged model, and with `against` that model, as closely as
-    rounding allows. `progress` is called with a line of text before each model is loaded.
+    With `adapter` it must match PEFT's unmerged model, and with `against` that model, as closely as rounding allows.
+    `base` defaults to the one that the adapter names. `progress` gets a line of text before each model is loaded.
     """
-    if adapter is not None and (base is None or against is not None):
-        raise WeightsmithError("`adapter` needs `base`, the model that it was trained on, and excludes `against`.")
+    if adapter is not None and against is not None:
+        raise WeightsmithError("`adapter` excludes `against`. Give one of them.")
     if base is not None and adapter is None and against is None:
         raise WeightsmithError("`base` needs `adapter` or `against`. To compare with one model, use `against`.")
     if any(isinstance(given, Model) for given in (model, base, adapter, against)):
@@ -77,6 +78,10 @@ def verify(
         None if adapter is None else open_stored(adapter, adapter=True),
         None if against is None else open_stored(against),
     )
+    if inputs.adapter and not inputs.base:
+        inputs = inputs._replace(base=open_named_base([inputs.adapter.expect(Kind.ADAPTER)], open_stored))
+        if not inputs.base:
+            raise WeightsmithError("`adapter` needs `base`, the model that it was trained on, since it names none.")
     check(inputs, work)
     from weightsmith.reports.verify.run import run  # imports torch
 

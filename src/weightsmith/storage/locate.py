@@ -9,10 +9,10 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from weightsmith.errors import WeightsmithError
+from weightsmith.storage.hub_ids import HubId, parse_hub_address, parse_hub_id
 from weightsmith.storage.local import LocalFolder
 from weightsmith.storage.source import Folder
 
-HUB_ID = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pdparams")
 BUCKET_SCHEME = "s3://"
 
@@ -46,7 +46,8 @@ def locate(location: str | os.PathLike[str], *, stream: bool = False) -> tuple[F
     path = Path(os.path.expanduser(text))
     if not text:
         raise WeightsmithError("A model's location is empty. Is a shell variable unset?")
-    if is_in_bucket(text):
+    address = parse_hub_address(text)
+    if not address and is_in_bucket(text):
         from weightsmith.storage.s3 import locate_in_bucket
 
         return locate_in_bucket(text)
@@ -55,15 +56,22 @@ def locate(location: str | os.PathLike[str], *, stream: bool = False) -> tuple[F
     if os.path.lexists(path):
         beside = [entry.name for entry in os.scandir(path.parent) if not entry.is_dir()]
         return LocalFolder(path.parent, sorted(beside)), path.name
-    hub_id = HUB_ID.fullmatch(text)
-    if hub_id and isinstance(location, str) and not text.endswith(WEIGHTS_SUFFIXES):
-        from weightsmith.storage.hub import HubFolder
+    if isinstance(location, str) and (hub_id := address or _guess_hub_id(text)):
+        from weightsmith.storage.hub import locate_on_hub
 
         try:
-            return HubFolder(hub_id["repository"], hub_id["revision"], stream or _streaming.get()), None
+            return locate_on_hub(hub_id, stream or _streaming.get())
         except WeightsmithError as error:
             raise WeightsmithError(f"{error}{_suggest(path)}") from None
     raise WeightsmithError(f"{text} does not exist on this machine.{_suggest(path)}")
+
+
+def _guess_hub_id(text: str) -> HubId | None:
+    """Read a path that does not exist as a Hub id, unless it starts with a local folder or a weights file."""
+    hub_id = parse_hub_id(text)
+    if not hub_id or hub_id.repository.endswith(WEIGHTS_SUFFIXES) or (hub_id.path and os.path.isdir(hub_id.repository)):
+        return None
+    return hub_id
 
 
 def _suggest(path: Path) -> str:

@@ -15,8 +15,8 @@ from weightsmith.history import Note, Origin
 from weightsmith.kernels.dtypes import FLOAT64
 from weightsmith.naming.matching import match_names
 from weightsmith.operations.adapters.dialects import import_dialect
+from weightsmith.storage.hub_ids import parse_repository_id
 from weightsmith.storage.local import LocalFile
-from weightsmith.storage.locate import HUB_ID
 from weightsmith.tensors.stored import Stored
 from weightsmith.tensors.tensor import Tensor
 
@@ -44,7 +44,7 @@ def compare_with_named_base(base: Checkpoint, adapter: Checkpoint) -> Note | Non
             is_same = _compare_names(base.history, named)
     if is_same:
         return None
-    shown = (named if HUB_ID.fullmatch(named) else PureWindowsPath(named).name,)  # notes name no path
+    shown = (named if parse_repository_id(named) else PureWindowsPath(named).name,)  # notes name no path
     if is_same is None:
         return Note(f"{unchecked.text}; it names", shown)
     return Note(f"{base.name} is another model than the base that {adapter.name} names", shown, warning=True)
@@ -68,10 +68,10 @@ def _compare_weights(base: Checkpoint, base_path: Path | None, named: str) -> bo
 def _find_locally(named: str) -> Path | None:
     if os.path.exists(path := os.path.expanduser(named)):
         return Path(path)
-    if hub_id := HUB_ID.fullmatch(named):
+    if hub_id := parse_repository_id(named):
         from weightsmith.storage.hub import find_in_cache
 
-        return find_in_cache(hub_id["repository"], hub_id["revision"])
+        return find_in_cache(hub_id.repository, hub_id.revision)
     return None
 
 
@@ -102,7 +102,7 @@ def _compare_names(base: Origin, named: str) -> bool | None:
     if wanted in spellings:
         return None
     is_descendant = wanted in map(_split_name, ancestors)
-    is_other_repository = bool(repositories and HUB_ID.fullmatch(named))
+    is_other_repository = bool(repositories and parse_repository_id(named))
     is_other_variant = any(words ^ wanted <= _TUNED for words in spellings)
     return False if is_descendant or is_other_repository or is_other_variant else None
 

@@ -42,7 +42,8 @@ def as_data(value: Any, name: Naming) -> Any:
 def with_recipe_and_card(result: Checkpoint, recipes: Sequence[Recipe], name: Naming) -> Checkpoint:
     documents = [as_data(recipe, name) for recipe in recipes]
     recipe = yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
-    on_hub = list(dict.fromkeys(o.name for o in list_origins(result.history) if o.commit and o.weights))
+    names = (origin.name for origin in list_origins(result.history) if origin.commit and origin.weights)
+    on_hub = list(dict.fromkeys("/".join(name.split("/")[:2]) for name in names))  # a card can name no subfolder
     parents = {"base_model": on_hub, "base_model_relation": "merge"} if on_hub else {}
     metadata = yaml.safe_dump(parents | {"library_name": "transformers", "tags": ["merge", "weightsmith"]})
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe))])
