@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 import weightsmith as ws
-from support.cli import refused, succeeds
+from support.cli import cli, refused, succeeds
 from support.jobs import interrupted_at, job, plain_result, save
 from support.models import edit_json, read_files, read_tensors, write_tensors
 from weightsmith.engine.publish import DiskStage
@@ -233,8 +233,10 @@ def test_a_swap_that_fails_puts_the_old_model_back(monkeypatch):
         return rename(path, to)
 
     monkeypatch.setattr(Path, "rename", failing)
-    assert "Permission denied" in refused(*job(), "-o", "out", "--overwrite")
+    outcome = cli(*job(), "-o", "out", "--overwrite")
+    assert outcome.status == 2 and "Permission denied" in outcome.err
     assert read_files("out") == read_files("base")
+    assert f"kept in {STAGED.resolve()}" in outcome.err and read_files(STAGED) == plain_result()
 
 
 def test_files_made_from_an_input_that_changed_meanwhile_are_not_kept():

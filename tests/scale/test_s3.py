@@ -21,17 +21,18 @@ def copies(bucket, monkeypatch):
         failing = None
 
     seen = Copies()
-    with s3.connect(bucket.url) as store:
-        cp_file = store.cp_file
+    complete = s3.Upload.complete
 
-    def copy(source, target, **options):
-        if (name := target.rpartition("/")[2]) == seen.failing:
+    def copy(upload):
+        if ".weightsmith/" in upload._url:
+            return complete(upload)
+        if (name := upload._url.rpartition("/")[2]) == seen.failing:
             seen.failing = None
             raise KeyboardInterrupt
-        cp_file(source, target, **options)
-        seen.append(name)
+        complete(upload)
+        return seen.append(name)
 
-    monkeypatch.setattr(store, "cp_file", copy)
+    monkeypatch.setattr(s3.Upload, "complete", copy)
     return seen
 
 
@@ -97,19 +98,6 @@ def test_what_was_put_there_after_a_stop_while_publishing_is_not_replaced(bucket
     bucket.put("out/config.json", b"mine")
     assert "not empty" in refused(*job(), "-o", f"{bucket.url}/out", "--resume")
     assert bucket.read("out/config.json") == b"mine"
-
-
-def test_of_two_runs_to_one_output_the_later_wins(bucket):
-    output, started = f"{bucket.url}/out", []
-
-    def progress(done, total):
-        if done > total / 2 and not started:
-            started.append(succeeds(*job(), "--scale", 2, "-o", output))
-
-    with pytest.raises(ws.WeightsmithError, match="Another run has taken over"):
-        save(output, progress, overwrite=True)
-    published = {name: data for name, data in bucket.files("out").items() if not name.startswith(".weightsmith/")}
-    assert published == plain_result("--scale", 2)
 
 
 def test_an_input_that_is_replaced_during_the_run_is_noticed(bucket):

@@ -3,22 +3,26 @@
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from weightsmith.errors import WeightsmithError, abridge, format_size
+from weightsmith.engine.hashes import FILE_HASHES, OpenFile, hash_file, hash_files
+from weightsmith.errors import WeightsmithError, abridge, format_size, refuse
+from weightsmith.formats.output import CopiedFile, OutputFile
 from weightsmith.formats.record import RECORD
 from weightsmith.history import Origin
-from weightsmith.storage.local import LocalFile, open_local_file
+from weightsmith.storage.local import LocalFile
 
 WORKSPACE = ".weightsmith"
-NOT_CONTENT = (WORKSPACE, "lost+found", ".DS_Store", "Thumbs.db")
+LOST_AND_FOUND = "lost+found"  # of a file system that is mounted at the output
 
-_WEIGHTS = re.compile(
-    r"(model|pytorch_model|adapter_model|model_state)(-\d+-of-\d+)?\.(safetensors|bin|pdparams)(\.index\.json)?"
-)
-_USUAL_SIDE_FILE = re.compile(
-    r"(\w+_)?config\.json|tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|chat_template\.(jinja|json)"
+# What operating systems put beside files, to describe them.
+_CLUTTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|.*:Zone\.Identifier")
+_MODEL_FILE = re.compile(
+    r"(?P<weights>(model|pytorch_model|adapter_model|model_state)(-\d+-of-\d+)?\.(safetensors|bin|pdparams)"
+    r"(\.index\.json)?)"
+    r"|((generation|tokenizer|adapter|lora|vera|sentence_bert|(video_)?(pre)?processor)_)?config\.json"
+    r"|tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|chat_template\.(jinja|json)"
     r"|special_tokens_map\.json|added_tokens\.json"
 )
 
@@ -51,27 +55,28 @@ def _identify(path: Path) -> tuple[int, int] | str | None:
     return (status.st_dev, status.st_ino) if status.st_ino else str(path)  # some network drives have no inodes
 
 
+def is_content(name: str) -> bool:
+    """Tell whether a path within the output counts as part of what is there."""
+    parts = name.split("/")
+    return parts[0] not in (WORKSPACE, LOST_AND_FOUND) and not _CLUTTER.fullmatch(parts[-1])
+
+
 def list_contents(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if entry.name not in NOT_CONTENT)
+    return sorted(entry for entry in folder.iterdir() if is_content(entry.name))
 
 
-def check_replaceable(output: Path, planned: Collection[str], is_single_file: bool, overwrite: bool) -> None:
-    if not output.exists():
-        return
-    if output.is_dir() == is_single_file:
-        raise make_kind_error(output, is_single_file)
-    entries = [output] if is_single_file else list_contents(output)
-    if entries and not overwrite:
-        raise make_occupied_error(output, is_single_file)
-    if is_single_file or not entries:
-        return
-    names = [
-        path.relative_to(output).as_posix()
-        for entry in entries
-        for path in (list(entry.rglob("*")) if entry.is_dir() else []) or [entry]
-        if path == entry or not (path.is_dir() or path.name in NOT_CONTENT)
-    ]
-    check_only_a_model(output, names, planned, open_local_file(output / RECORD).json() if RECORD in names else {})
+def list_files(folder: Path, prefix: str = "") -> list[str]:
+    """List the files under a folder at any depth. An empty folder, or a link to a folder, counts as a file."""
+    names = []
+    for entry in sorted(folder.iterdir()):
+        if is_content(name := prefix + entry.name):
+            inner = list_files(entry, f"{name}/") if entry.is_dir() and not entry.is_symlink() else []
+            names += inner or [name]
+    return names
+
+
+def make_locked_error(output: Path | str) -> WeightsmithError:
+    return WeightsmithError(f"Another run is writing to {output}. Wait for it, or choose another path.")
 
 
 def make_kind_error(output: Path | str, is_single_file: bool) -> WeightsmithError:
@@ -85,18 +90,39 @@ def make_occupied_error(output: Path | str, is_single_file: bool) -> Weightsmith
 
 
 def check_only_a_model(
-    output: Path | str, names: Collection[str], planned: Collection[str], record: Mapping[str, object]
+    output: Path | str, names: Collection[str], open_file: OpenFile, planned: Collection[OutputFile]
 ) -> None:
-    if RECORD not in names and not any(map(_WEIGHTS.fullmatch, names)):
-        raise WeightsmithError(f"{output} does not hold a model, so `overwrite=True` will not replace it.")
-    recorded = record.get("files")
-    ours = {RECORD, *planned, *(map(str, recorded) if isinstance(recorded, list) else ())}
-    foreign = (n for n in names if n not in ours and not _WEIGHTS.fullmatch(n) and not _USUAL_SIDE_FILE.fullmatch(n))
-    if tops := sorted({name.partition("/")[0] for name in foreign}):
-        raise WeightsmithError(
-            f"{output} holds things that weightsmith would not write, so `overwrite=True` will not replace it: "
-            f"{abridge(tops)}. Move them away, or choose another output path."
-        )
+    """Refuse to replace a folder if that would lose anything but a model.
+
+    Of our own result, the files that its record lists may go, if they are unchanged. Of another model, the weights
+    and the usual config and tokenizer files may. So may a file that is about to be written again with the same bytes.
+    """
+    recorded: dict[str, object] = {}
+    if record := open_file(RECORD):
+        listed, hashes = map(record.json().get, ("files", FILE_HASHES))
+        replaceable = {RECORD, *(map(str, listed) if isinstance(listed, list) else ())}
+        recorded = hashes if isinstance(hashes, dict) else {}  # the first release wrote none
+    else:
+        usual = {name: match for name in names if (match := _MODEL_FILE.fullmatch(name))}
+        if not any(match["weights"] for match in usual.values()):
+            raise WeightsmithError(f"{output} does not hold a model, so `overwrite=True` will not replace it.")
+        replaceable = set(usual)
+    copied = {file.name: file.source for file in planned if isinstance(file, CopiedFile)}
+    found = hash_files([n for n in names if n in recorded or (n in copied and n not in replaceable)], open_file)
+    changed = [name for name in found if name in recorded and found[name] != recorded[name]]
+    foreign = [name for name in names if name not in replaceable]
+    problems = []
+    for suspects, text in (
+        (changed, "files that were changed since they were written"),
+        (foreign, "things that weightsmith did not write"),
+    ):
+        lost = (name for name in suspects if name not in copied or found.get(name) != hash_file(copied[name]))
+        if tops := sorted({name.partition("/")[0] for name in lost}):
+            problems.append(
+                f"{output} holds {text}, so `overwrite=True` will not replace it: {abridge(tops)}. "
+                "Move them away, or choose another output path."
+            )
+    refuse(problems)
 
 
 def check_space(output: Path, needed: int) -> None:

@@ -15,12 +15,14 @@ from filelock import FileLock, Timeout
 
 from weightsmith.engine import guards
 from weightsmith.engine.destination import rank_for_publishing
-from weightsmith.engine.guards import WORKSPACE, list_contents
+from weightsmith.engine.guards import LOST_AND_FOUND, WORKSPACE, list_contents
 from weightsmith.engine.plan import Plan
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.output import OutputFile
 from weightsmith.history import Origin
+from weightsmith.storage.local import open_local_file
 from weightsmith.storage.sink import FileSink, Sink, sync_folder
+from weightsmith.storage.source import Source
 
 
 class Disk:
@@ -31,8 +33,21 @@ class Disk:
     def check_apart(self, inputs: Collection[Origin]) -> None:
         guards.check_apart(self.output, inputs)
 
-    def check_replaceable(self, planned: Collection[str]) -> None:
-        guards.check_replaceable(self.output, planned, self.is_single_file, self.options.overwrite)
+    def open_file(self, name: str) -> Source | None:
+        return _open_if_present(self.output if self.is_single_file else self.output / name)
+
+    def check_replaceable(self, planned: Collection[OutputFile]) -> None:
+        output = self.output
+        if not output.exists():
+            return
+        if output.is_dir() == self.is_single_file:
+            raise guards.make_kind_error(output, self.is_single_file)
+        if not self.is_single_file and not list_contents(output):
+            return
+        if not self.options.overwrite:
+            raise guards.make_occupied_error(output, self.is_single_file)
+        if not self.is_single_file:
+            guards.check_only_a_model(output, guards.list_files(output), self.open_file, planned)
 
     def check_space(self, needed: int) -> None:
         guards.check_space(self.output, needed)
@@ -48,9 +63,7 @@ class Disk:
         try:
             lock.acquire()
         except Timeout:
-            raise WeightsmithError(
-                f"Another run is writing to {output}. Wait for it, or choose another path."
-            ) from None
+            raise guards.make_locked_error(output) from None
         stage = DiskStage(output, workspace, self.is_single_file, self.options.sync)
         try:
             shutil.rmtree(stage.scratch.parent, ignore_errors=True)
@@ -75,7 +88,11 @@ class DiskStage:
         # The next run removes it, so a worker that outlived this one has nothing to commit.
         self.scratch = workspace / "attempts" / uuid.uuid4().hex[:12]
         # A mount point cannot be renamed, and renaming the working folder would strand the user's shell.
-        self.file_by_file = workspace.parent == output or Path.cwd() == output
+        self.file_by_file = workspace.parent == output or Path.cwd() == output or (output / LOST_AND_FOUND).exists()
+
+    @property
+    def location(self) -> str:
+        return str(next((folder for folder in (self.new, self.ready, self.moving) if folder.exists()), self.output))
 
     @contextmanager
     def open_sink(self, file: OutputFile, on_written: Callable[[int], None]) -> Iterator[Sink]:
@@ -89,9 +106,9 @@ class DiskStage:
         if self.sync:
             sync_folder(path.parent)
 
-    def read_size(self, name: str) -> int | None:
-        with suppress(FileNotFoundError), (self.new / name).open("rb") as file:  # NFS looks afresh only on opening
-            return os.fstat(file.fileno()).st_size
+    def open_file(self, name: str) -> Source | None:
+        with suppress(FileNotFoundError), (self.new / name).open("rb"):  # NFS looks afresh only on opening
+            return _open_if_present(self.new / name)
         return None
 
     def read_entry(self, name: str) -> bytes | None:
@@ -180,6 +197,10 @@ class DiskStage:
             f"An earlier run was stopped while it replaced {self.output}, and other files have been put there since. "
             f"Move them away, or take what you need from {self.old.parent} and delete it."
         )
+
+
+def _open_if_present(path: Path) -> Source | None:
+    return open_local_file(path) if os.path.isfile(path) else None
 
 
 def _choose_workspace(output: Path) -> Path:

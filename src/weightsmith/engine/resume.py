@@ -15,7 +15,7 @@ from weightsmith.notices import notify
 from weightsmith.storage.source import InputChangedError
 from weightsmith.version import __version__
 
-INTENT = "intent.json"
+INTENT, RESULT = "intent.json", "result.json"
 
 
 def describe_job(plan: Plan) -> dict[str, Any]:
@@ -52,7 +52,7 @@ class Journal:
     def begin(self) -> dict[str, Receipt]:
         """Tell the user what was left over, and return the files that need not be written again."""
         stage, options = self._stage, self._options
-        finished = {name: r for name, r in self.read_receipts(self._names).items() if stage.read_size(name) == r.size}
+        finished = {name: r for name, r in self.read_receipts(self._names).items() if self._is_staged(r)}
         share = f"{len(finished):,} of {pluralise(len(self._names), 'file')}"
         if self._earlier and self._earlier != self._intent:
             changed = [key for key, value in self._intent.items() if self._earlier.get(key) != value]
@@ -74,23 +74,37 @@ class Journal:
             self._stage.write_entry(self._name_entry(receipt.name), json.dumps(receipt._asdict()).encode())
             self._worth_keeping |= self._options.resume
 
+    def record_result(self, hashes: Mapping[str, str | None]) -> None:
+        """Note that every file is finished, and what it holds."""
+        self._stage.write_entry(RESULT, json.dumps(hashes).encode())
+
+    def read_result(self) -> dict[str, str]:
+        """Return the hashes of the result that an earlier run finished, if one did."""
+        return self._read(RESULT) or {}
+
     def check_still_ours(self, receipts: Iterable[Receipt]) -> None:
         """Refuse to publish if another run has taken over the stage, or a finished file has been lost."""
         if self._read(INTENT) != self._intent:
             raise WeightsmithError("Another run has taken over the output, so this one published nothing.")
-        if lost := [receipt.name for receipt in receipts if self._stage.read_size(receipt.name) != receipt.size]:
+        if lost := [receipt.name for receipt in receipts if not self._is_staged(receipt)]:
             raise WeightsmithError(f"Finished files are gone or cut short: {abridge(lost)}. Nothing was published.")
 
     def abandon(self, failure: BaseException) -> None:
         """After a failure or a refusal, clear away what nobody is going to resume."""
-        # Were a changed input put back, the files made from the other one would pass for finished.
-        if self._worth_keeping and not isinstance(failure, InputChangedError):
-            notify("the finished files are kept; run again with --resume to continue")
-        elif self._begun:
-            if self._read(INTENT) == self._intent:  # or else they are another run's by now
+        if not self._begun:
+            holds_result = any(map(self._stage.open_file, self.read_result()))
+            if not (self._options.resume or self._earlier == self._intent or holds_result):
                 self._stage.clear()
-        elif not (self._options.resume or self._earlier == self._intent):
+            return
+        intent = self._read(INTENT)
+        # Were a changed input put back, the files made from the other one would pass for finished.
+        if self._worth_keeping and intent == self._intent and not isinstance(failure, InputChangedError):
+            notify("the finished files are kept; run again with --resume to continue")
+        elif intent in (self._intent, None):  # or else they are another run's by now
             self._stage.clear()
+
+    def _is_staged(self, receipt: Receipt) -> bool:
+        return (file := self._stage.open_file(receipt.name)) is not None and file.size == receipt.size
 
     def _name_entry(self, name: str) -> str:
         return f"{digest((self._key, name))}.json"

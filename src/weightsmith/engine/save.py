@@ -11,6 +11,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.engine.baseline import check_something_changes
 from weightsmith.engine.destination import Destination, Stage
 from weightsmith.engine.digest import digest
+from weightsmith.engine.hashes import FILE_HASHES, hash_files
 from weightsmith.engine.options import SaveOptions
 from weightsmith.engine.plan import Plan, make_plan
 from weightsmith.engine.publish import Disk
@@ -42,10 +43,10 @@ def save(checkpoint: Checkpoint, output: str, options: SaveOptions, progress: Pr
         destination = _open_destination(output, plan)
         destination.check_apart(list_origins(checkpoint.history))
         if options.dry_run:
-            destination.check_replaceable(sizes)
+            destination.check_replaceable(plan.files)
             destination.check_space(plan.size)
         else:
-            sizes, rounding = _sum_receipts(_write(plan, destination, progress))
+            sizes, rounding = _sum_receipts(_write(plan, destination, output, progress))
             plan = plan.with_findings()
     except OSError as error:
         raise _explain_os_error(error, plan, output) from error
@@ -60,34 +61,62 @@ def _open_destination(output: str, plan: Plan) -> Destination:
     return Bucket(output, plan)
 
 
-def _write(plan: Plan, destination: Destination, progress: Progress | None) -> dict[str, Receipt]:
-    intent, planned = describe_job(plan), [file.name for file in plan.files]
+def _write(plan: Plan, destination: Destination, output: str, progress: Progress | None) -> dict[str, Receipt]:
+    intent = describe_job(plan)
     with destination.open_stage(digest(intent)) as stage:
         journal = Journal(stage, plan, intent)
-        if stage.recover():
-            notify("an earlier run was stopped while it moved its result into place; that is now done")
-            receipts = journal.read_receipts([*planned, RECORD])
-            stage.clear()
-            if plan.options.resume and receipts.keys() >= set(planned):
-                return receipts
+        if stage.recover() and (receipts := _take_recovered(plan, destination, output, stage, journal)):
+            return receipts
         try:
-            destination.check_replaceable(planned)
+            destination.check_replaceable(plan.files)
             with open_evaluator(plan.options.threads) as evaluator:
                 check_something_changes(plan.checkpoint, evaluator)
                 receipts = journal.begin()
-                destination.check_space(sum(file.size for file in plan.files if stage.read_size(file.name) is None))
+                destination.check_space(sum(file.size for file in plan.files if not stage.open_file(file.name)))
                 receipts = _fill(plan, stage, journal, receipts, progress, evaluator)
             for source in plan.sources:
                 source.check_unchanged()
             journal.check_still_ours(receipts.values())
-            destination.check_replaceable(planned)  # something may have been put there meanwhile
-            stage.publish()
         except BaseException as error:
             with suppress(OSError, WeightsmithError):  # the first failure is the one to tell
                 journal.abandon(error)
             raise
+        _publish(plan, destination, output, stage)
         stage.clear()
     return receipts
+
+
+def _take_recovered(
+    plan: Plan, destination: Destination, output: str, stage: Stage, journal: Journal
+) -> dict[str, Receipt]:
+    """Return the receipts of a result that a killed run left at the output, if it is what this run would write."""
+    planned, hashes = [file.name for file in plan.files], journal.read_result()
+    receipts = journal.read_receipts([*planned, RECORD])
+    is_in_place = bool(hashes) and hash_files(hashes, destination.open_file) == hashes
+    stage.clear()
+    if is_in_place:
+        notify("an earlier run was stopped while it moved its result into place; that is now done")
+    if not (plan.options.resume and hashes and receipts.keys() >= set(planned)):
+        return {}
+    if not is_in_place:
+        raise WeightsmithError(
+            f"An earlier run of this job was stopped as it finished {output}, and other files have been put there "
+            "since. Choose another output path, or run again with `overwrite=True` to replace them."
+        )
+    return receipts
+
+
+def _publish(plan: Plan, destination: Destination, output: str, stage: Stage) -> None:
+    """Move the finished files into place. If that fails they stay where they are."""
+    try:
+        destination.check_replaceable(plan.files)  # something may have been put there meanwhile
+        stage.publish()
+    except (OSError, WeightsmithError) as error:
+        problem = _describe_os_error(error, output) if isinstance(error, OSError) else error
+        again = ", or put this right and run again with `resume=True`" if plan.options.sync else " before running again"
+        raise WeightsmithError(
+            f"{problem}\nThe finished result is kept in {stage.location}. Take it from there{again}."
+        ) from error
 
 
 def _fill(
@@ -114,10 +143,12 @@ def _fill(
             journal.record(receipt)
             receipts[receipt.name] = receipt
     receipts = {file.name: receipts[file.name] for file in plan.files}
+    hashes = hash_files(receipts, stage.open_file)
     if not plan.is_single_file:
-        record = _build_record(plan.with_findings(evaluator), receipts, evaluator)
+        record = _build_record(plan.with_findings(evaluator), receipts, hashes, evaluator)
         receipts[RECORD] = write_file(record, stage, count, evaluator)
         journal.record(receipts[RECORD])
+    journal.record_result(hashes)
     return receipts
 
 
@@ -131,10 +162,13 @@ def _run(
     return write_on_cluster(files, plan, stage, count)
 
 
-def _build_record(plan: Plan, receipts: Mapping[str, Receipt], evaluator: Evaluator) -> OutputFile:
+def _build_record(
+    plan: Plan, receipts: Mapping[str, Receipt], hashes: Mapping[str, str | None], evaluator: Evaluator
+) -> OutputFile:
     report = make_report(plan, "", *_sum_receipts(receipts), 0)
     tensors = {"computed": report.computed, "copied": report.copied, "retained": report.retained}
-    record = build_record(plan.checkpoint, evaluator) | {"tensors": tensors, "files": list(receipts)}
+    record = build_record(plan.checkpoint, evaluator)
+    record |= {"tensors": tensors, "files": list(receipts), FILE_HASHES: hashes}
     return CopiedFile(RECORD, json_file(RECORD, record))
 
 
@@ -151,5 +185,9 @@ def _explain_os_error(error: OSError, plan: Plan, output: str) -> WeightsmithErr
             f"The disk filled up while writing {output}, which needs {format_size(plan.size)}. "
             "The unfinished files were removed."
         )
+    return WeightsmithError(_describe_os_error(error, output))
+
+
+def _describe_os_error(error: OSError, output: str) -> str:
     where = f" ({error.filename})" if error.filename else ""
-    return WeightsmithError(f"Cannot write {output}: {error.strerror or error}{where}.")
+    return f"Cannot write {output}: {error.strerror or error}{where}."

@@ -1,5 +1,6 @@
 """Reading from this machine's disks."""
 
+import io
 import mmap
 import os
 import sys
@@ -26,7 +27,7 @@ class LocalFile(Source):
 
     def read(self, offset: int, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
-        with open(self.path, "rb", buffering=0) as file:
+        with self._open() as file:
             if size >= BULK:
                 _read_ahead(file.fileno(), offset + READS_AHEAD * size, size)
             file.seek(offset)
@@ -35,17 +36,27 @@ class LocalFile(Source):
                 if not (count := file.readinto(rest)):
                     raise self.make_changed_error()
                 rest = rest[count:]
+            self._check_status(os.fstat(file.fileno()))  # last, to notice a write during the read too
         return data
 
     def view(self, offset: int, size: int) -> Bytes:
-        self.check_unchanged()  # a map past the end of a file would kill the process
         slack = offset % mmap.ALLOCATIONGRANULARITY
-        with open(self.path, "rb", buffering=0) as file:
+        with self._open() as file:
+            self._check_status(os.fstat(file.fileno()))  # a map past the end of a file would kill the process
             mapped = mmap.mmap(file.fileno(), slack + size, offset=offset - slack, access=mmap.ACCESS_READ)
         return np.frombuffer(mapped, np.uint8, size, slack)
 
     def check_unchanged(self) -> None:
-        status = os.stat(self.path)
+        with self._open() as file:
+            self._check_status(os.fstat(file.fileno()))
+
+    def _open(self) -> io.FileIO:
+        try:
+            return io.FileIO(self.path)
+        except FileNotFoundError:
+            raise self.make_changed_error() from None
+
+    def _check_status(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
             raise self.make_changed_error()
 

@@ -2,9 +2,9 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from threading import Event
@@ -17,50 +17,110 @@ from weightsmith.extras import import_extra
 from weightsmith.storage.local import DEEPEST_SUBFOLDER
 from weightsmith.storage.locate import BUCKET_SCHEME
 from weightsmith.storage.remote import CONNECTIONS, OPENING, Opener, RemoteFile
+from weightsmith.storage.retries import TransientError, UnavailableError, check_transient, retry
 from weightsmith.storage.source import Bytes, Folder, Source
 
 PART, MOST_PARTS, PARTS_IN_FLIGHT = 16 << 20, 10_000, 4
+COPY_PART = 64 << 20
+
+Reply = dict[str, Any]
 
 
-@contextmanager
-def connect(url: str) -> Iterator[Any]:
-    """Yield the fsspec file system, and turn its failures into errors that say what to check."""
-    store = _open_store(tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))))
-    try:
-        yield store
-    except WeightsmithError:
-        raise
-    except Exception as error:
-        advice = "Check the bucket's name, and the AWS keys, region and endpoint"
-        raise WeightsmithError(f"Cannot use {url}: {str(error).rstrip('.')}. {advice}.") from error
+class RejectedError(WeightsmithError):
+    """The store answered that it will not do something."""
+
+
+class _MissingError(RejectedError):
+    pass
+
+
+class _Store:
+    """An s3fs client that waits out a busy spell, which the SDK's own budget of retries is too small for."""
+
+    def __init__(self) -> None:
+        settings = {"max_pool_connections": 2 * CONNECTIONS + PARTS_IN_FLIGHT, "retries": {"mode": "standard"}}
+        s3fs = import_extra("s3fs", "s3", BUCKET_SCHEME)
+        self._client = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=settings)
+        self._has_answered = False  # until it has, a failed connection is most likely a wrong endpoint
+        self._is_down = False  # once one request has given up, cleaning up must not wait as long again
+
+    def call(self, method: str, url: str, cancelled: Event | None, arguments: dict[str, object]) -> Reply:
+        try:
+            return retry(
+                lambda: self._attempt(method, url, arguments), f"using {url}", cancelled, briefly=self._is_down
+            )
+        except UnavailableError:
+            self._is_down = True
+            raise
+
+    def _attempt(self, method: str, url: str, arguments: dict[str, object]) -> Reply:
+        from aiohttp import ClientError as BodyError
+        from botocore import exceptions
+        from fsspec.asyn import sync
+
+        try:
+            reply = dict(self._client.call_s3(method, **arguments))
+            self._has_answered, self._is_down = True, False
+            if "Body" in reply:
+                reply["Body"] = sync(self._client.loop, reply["Body"].read)
+            return reply
+        except Exception as error:
+            advice = "Check the bucket's name, and the AWS keys, region and endpoint"
+            message = f"Cannot use {url}: {str(error).rstrip('.')}. {advice}."
+            if isinstance(cause := error.__cause__, exceptions.ClientError):
+                answer = cause.response.get("ResponseMetadata", {})
+                check_transient(answer.get("HTTPStatusCode", 0), answer.get("HTTPHeaders", {}))
+                raise (_MissingError if isinstance(error, FileNotFoundError) else RejectedError)(message) from error
+            dropped = exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError
+            if self._has_answered and isinstance(error, (*dropped, BodyError, TimeoutError)):
+                raise TransientError(f"the connection failed ({error})") from None
+            raise WeightsmithError(message) from error
 
 
 @lru_cache(maxsize=1)
-def _open_store(_settings: object) -> Any:
-    settings = {"max_pool_connections": 2 * CONNECTIONS + PARTS_IN_FLIGHT}
-    s3fs = import_extra("s3fs", "s3", BUCKET_SCHEME)
-    return s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=settings)
+def _open_store(_settings: object) -> _Store:
+    return _Store()
 
 
-def list_objects(url: str, deep: bool = True) -> dict[str, dict[str, Any]]:
-    """List the objects under a prefix, by relative name."""
+def call(method: str, url: str, cancelled: Event | None = None, **arguments: object) -> Reply:
+    """Call a method of S3's API on the object at `url`, or on its bucket if a `Prefix` is given."""
+    store = _open_store(tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))))
+    bucket, key = _split(url)
+    target = {"Bucket": bucket} if "Prefix" in arguments else {"Bucket": bucket, "Key": key}
+    return store.call(method, url, cancelled, {**target, **arguments})
+
+
+def _split(url: str) -> tuple[str, str]:
     bucket, _, key = url.removeprefix(BUCKET_SCHEME).partition("/")
-    prefix, found = f"{key}/" if key else "", dict[str, Any]()
-    request = {"Bucket": bucket, "Prefix": prefix} | ({} if deep else {"Delimiter": "/"})
-    with connect(url) as store:  # `find` would take a missing bucket for an empty one
-        while True:
-            page = store.call_s3("list_objects_v2", **request)
-            found |= {entry["Key"].removeprefix(prefix): entry for entry in page.get("Contents", ())}
-            if not page.get("IsTruncated"):
-                return {name: entry for name, entry in found.items() if name and not name.endswith("/")}
-            request["ContinuationToken"] = page["NextContinuationToken"]
+    return bucket, key
 
 
-def head_object(url: str) -> dict[str, Any] | None:
+def _make_prefix(url: str) -> str:
+    return f"{key}/" if (key := _split(url)[1]) else ""
+
+
+def list_objects(url: str, deep: bool = True) -> dict[str, Reply]:
+    """List the objects under a prefix, by relative name."""
+    prefix, found = _make_prefix(url), dict[str, Reply]()
+    request: dict[str, Any] = {} if deep else {"Delimiter": "/"}
+    while True:
+        page = call("list_objects_v2", url, Prefix=prefix, **request)
+        found |= {entry["Key"].removeprefix(prefix): entry for entry in page.get("Contents", ())}
+        if not page.get("IsTruncated"):
+            return {name: entry for name, entry in found.items() if name and not name.endswith("/")}
+        request["ContinuationToken"] = page["NextContinuationToken"]
+
+
+def head_object(url: str) -> Reply | None:
     """Return an object's metadata, or None if there is no such object."""
-    with connect(url) as store, suppress(FileNotFoundError):
-        bucket, key, _ = store.split_path(url)
-        return dict(store.call_s3("head_object", Bucket=bucket, Key=key)) if key else None
+    with suppress(_MissingError):
+        return call("head_object", url) if _split(url)[1] else None
+    return None
+
+
+def read_object(url: str) -> bytes | None:
+    with suppress(_MissingError):
+        return bytes(call("get_object", url)["Body"])
     return None
 
 
@@ -69,16 +129,27 @@ class S3File(RemoteFile):
     etag: str
 
     def download(self, offset: int, size: int, cancelled: Event) -> Bytes:
-        with connect(self.url) as store:
-            data = store.cat_file(self.url, start=offset, end=offset + size) if size else b""
-        if len(data) != size:
-            self.check_unchanged()
+        if not size:
+            return np.empty(0, np.uint8)
+        try:
+            reply = call("get_object", self.url, cancelled, Range=f"bytes={offset}-{offset + size - 1}")
+        except RejectedError:
+            self.check_unchanged()  # it may be gone, or shorter
+            raise
+        if reply.get("ETag", self.etag) != self.etag:
+            raise self.make_changed_error()
+        if len(data := reply["Body"]) != size:
             raise WeightsmithError(f"The server of {self.url} sent {len(data):,} bytes when asked for {size:,}.")
         return np.frombuffer(data, np.uint8).copy()
 
     def check_unchanged(self) -> None:
         if (head_object(self.url) or {}).get("ETag") != self.etag:
             raise self.make_changed_error()
+
+
+def open_object(url: str) -> S3File | None:
+    head = head_object(url)
+    return S3File(url, head["ContentLength"], url, b"", head["ETag"]) if head else None
 
 
 class S3Folder(Folder):
@@ -122,9 +193,8 @@ class Upload:
     def __init__(self, url: str, most_bytes: int, metadata: dict[str, str], on_written: Callable[[int], None]) -> None:
         self._url, self._metadata, self._on_written = url, metadata, on_written
         self._part_size = max(PART, most_bytes // MOST_PARTS + 1)
-        self._buffer, self._parts = bytearray(), list[Future[dict[str, Any]]]()
-        self._in_flight = deque[Future[dict[str, Any]]]()
-        self._pool = ThreadPoolExecutor(PARTS_IN_FLIGHT)
+        self._buffer, self._parts, self._in_flight = bytearray(), list[Future[str]](), deque[Future[str]]()
+        self._pool, self._cancelled = ThreadPoolExecutor(PARTS_IN_FLIGHT), Event()
         self._upload: dict[str, str] = {}
 
     def write(self, data: bytes | memoryview, /) -> int:
@@ -132,45 +202,87 @@ class Upload:
         self._buffer += data
         size = len(self._buffer) - before
         while len(self._buffer) >= self._part_size:
-            self._send()
+            self._send_buffer()
         self._on_written(size)
         return size
 
-    def _send(self) -> None:
+    def copy(self, source: S3File) -> None:
+        """Send all parts of another object, without making this one appear yet."""
+        step = max(COPY_PART, self._part_size)
+        for offset in range(0, max(source.size, 1), step):
+            self._start_part(self._copy_part, source, offset, min(step, source.size - offset))
+        for part in self._parts:
+            part.result()
+
+    def _send_buffer(self) -> None:
+        body, self._buffer = self._buffer, self._buffer[self._part_size :]
+        del body[self._part_size :]  # some stores want parts of equal size
+        self._start_part(self._send_part, body)
+
+    def _start_part(self, send: Callable[..., str], *arguments: object) -> None:
         if not self._upload:
             self._upload = {"UploadId": self._call("create_multipart_upload", Metadata=self._metadata)["UploadId"]}
         if len(self._in_flight) == PARTS_IN_FLIGHT:
             self._in_flight.popleft().result()
-        body, self._buffer = self._buffer, self._buffer[self._part_size :]
-        del body[self._part_size :]  # some stores want parts of equal size
-        self._parts.append(self._pool.submit(self._call, "upload_part", PartNumber=len(self._parts) + 1, Body=body))
+        self._parts.append(self._pool.submit(send, len(self._parts) + 1, *arguments))
         self._in_flight.append(self._parts[-1])
 
-    def _call(self, method: str, **arguments: object) -> dict[str, Any]:
-        with connect(self._url) as store:
-            bucket, key, _ = store.split_path(self._url)
-            return dict(store.call_s3(method, Bucket=bucket, Key=key, **self._upload, **arguments))
+    def _send_part(self, number: int, body: bytes | bytearray) -> str:
+        return str(self._call("upload_part", PartNumber=number, Body=body)["ETag"])
+
+    def _copy_part(self, number: int, source: S3File, offset: int, size: int) -> str:
+        if source.size > PART:  # S3 copies no range of a small object
+            bucket, key = _split(source.url)
+            origin = {
+                "CopySource": {"Bucket": bucket, "Key": key},
+                "CopySourceRange": f"bytes={offset}-{offset + size - 1}",
+            }
+            with suppress(RejectedError, KeyError):  # some stores refuse this call, and some take it for an empty part
+                return str(self._call("upload_part_copy", PartNumber=number, **origin)["CopyPartResult"]["ETag"])
+        return self._send_part(number, source.download(offset, size, self._cancelled).tobytes())
+
+    def _call(self, method: str, **arguments: object) -> Reply:
+        return call(method, self._url, self._cancelled, **self._upload, **arguments)
+
+    def complete(self) -> None:
+        """Make the object appear, in one step."""
+        if not self._upload:
+            self._call("put_object", Body=self._buffer, Metadata=self._metadata)
+            return
+        if self._buffer:
+            self._send_buffer()
+        parts = [{"PartNumber": number, "ETag": part.result()} for number, part in enumerate(self._parts, 1)]
+        self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        self._upload = {}
+
+    def close(self) -> None:
+        """Stop sending, and abort the upload unless it is complete: its parts would be invisible, and billed."""
+        self._cancelled.set()
+        self._pool.shutdown()
+        if self._upload:
+            with suppress(WeightsmithError):  # the first failure is the one to tell
+                call("abort_multipart_upload", self._url, None, **self._upload)
 
     def __enter__(self) -> "Upload":
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        """Complete the upload. The parts of a failed one are left for `abort_uploads`, like those of a killed run."""
-        with self._pool:
-            if failure:
-                return
-            if not self._upload:
-                self._call("put_object", Body=self._buffer, Metadata=self._metadata)
-                return
-            if self._buffer:
-                self._send()
-            parts = [{"PartNumber": n, "ETag": part.result()["ETag"]} for n, part in enumerate(self._parts, 1)]
-            self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        try:
+            if not failure:
+                self.complete()
+        finally:
+            self.close()
 
 
-def abort_uploads(url: str) -> None:
-    """Abort the unfinished uploads under a prefix, which are invisible but are billed."""
-    with connect(url) as store, suppress(OSError):  # it takes a permission of its own
-        bucket, key, _ = store.split_path(url)
-        for upload in store.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{key}/").get("Uploads", ()):
-            store.call_s3("abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+def abort_uploads(url: str, is_ours: Callable[[str], bool]) -> None:
+    """Abort the unfinished uploads under a prefix whose addresses are ours, such as those of a killed run."""
+    bucket, request = f"{BUCKET_SCHEME}{_split(url)[0]}", dict[str, Any]()
+    with suppress(RejectedError):  # it takes a permission of its own
+        while True:
+            page = call("list_multipart_uploads", url, Prefix=_make_prefix(url), **request)
+            for upload in page.get("Uploads", ()):
+                if is_ours(address := f"{bucket}/{upload['Key']}"):
+                    call("abort_multipart_upload", address, UploadId=upload["UploadId"])
+            if not page.get("IsTruncated"):
+                return
+            request = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
