@@ -1,5 +1,7 @@
 """Writing the files on a Ray cluster: one task for each. Ray does the scheduling and the retries."""
 
+import importlib
+import ipaddress
 import logging
 import os
 import secrets
@@ -8,10 +10,9 @@ import site
 import tempfile
 import threading
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from weightsmith.engine.destination import Stage
 from weightsmith.engine.plan import Plan
@@ -20,12 +21,14 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.extras import import_extra
 from weightsmith.formats.output import CopiedFile, OutputFile
 from weightsmith.kernels.backend import resolve_device
+from weightsmith.notices import notify
 from weightsmith.storage.local import LocalFile
 from weightsmith.storage.source import Source
 from weightsmith.tensors.evaluator import MOST_THREADS_BY_DEFAULT, SERIAL, open_evaluator
 from weightsmith.version import __version__
 
 RETRIES = 5  # of a task whose worker or machine died; an error in the work itself would only happen again
+GPU_WAIT = 900  # seconds for a cluster to add a GPU worker; Ray does not tell whether it is able to
 _HOME_VARIABLES = ("HOME", "USERPROFILE")
 _TOKEN_FILE = ".ray/auth_token"
 _SPARE_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
@@ -36,10 +39,12 @@ def write_on_cluster(
 ) -> Generator[Receipt, None, None]:
     options = plan.options
     with _use_cluster(options.ray or "") as ray:
-        cores = [int(cpus) for node in ray.nodes() if node["Alive"] and (cpus := node["Resources"].get("CPU", 0)) >= 1]
+        device = _choose_device(ray, options.device, can_grow=options.ray != "local")
+        gpus = 1 if device == "cuda" else 0
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
         threads = min(options.threads or min([MOST_THREADS_BY_DEFAULT, *cores]), max(cores, default=1))
-        device = resolve_device(options.device, lambda: int(ray.cluster_resources().get("GPU", 0)))
-        task = ray.remote(num_cpus=threads, num_gpus=1 if "cuda" in device else 0, max_retries=RETRIES)(_run_task)
+        task = ray.remote(num_cpus=threads, num_gpus=gpus, max_retries=RETRIES)(_run_task)
         inputs = ray.put([source for source in plan.sources if isinstance(source, LocalFile)])
         heavy = (file for file in files if not isinstance(file, CopiedFile))
         pending = [task.remote(__version__, file, stage, inputs, threads, device) for file in heavy]
@@ -57,6 +62,33 @@ def write_on_cluster(
         finally:
             for reference in pending:
                 ray.cancel(reference, force=True)
+
+
+def _choose_device(ray: Any, wanted: str, can_grow: bool) -> str:
+    """Resolve a device for the tasks, each of which sees only the GPU that Ray gives it, as number 0."""
+
+    def count_gpus() -> int:
+        if gpus := int(ray.cluster_resources().get("GPU", 0)):
+            return gpus
+        return 1 if can_grow and _wait_for_gpu(ray) else 0
+
+    if ":" in wanted:
+        notify(f"Ray picks each task's GPU, so {wanted} means cuda")
+    return resolve_device(wanted.partition(":")[0], count_gpus)
+
+
+def _wait_for_gpu(ray: Any) -> bool:
+    """Submit a task that needs a GPU, which makes an autoscaler add a worker, and return whether it ran in time."""
+    notify(f"the cluster has no GPU worker; asking for one, and waiting up to {GPU_WAIT / 60:.0f} minutes")
+    probe = ray.remote(num_gpus=1)(lambda: True).remote()
+    try:
+        return bool(ray.get(probe, timeout=GPU_WAIT))
+    except (ray.exceptions.GetTimeoutError, ray.exceptions.TaskUnschedulableError):
+        return False
+    except ray.exceptions.RayError as error:
+        raise WeightsmithError(f"A Ray task failed on the cluster's new GPU worker.\n{error}") from None
+    finally:
+        ray.cancel(probe)
 
 
 def _run_task(version: str, file: OutputFile, stage: Stage, inputs: list[Source], threads: int, device: str) -> Receipt:
@@ -127,5 +159,37 @@ def keep_to_this_machine(home: Path) -> Iterator[None]:
         "RAY_USAGE_STATS_REPORT_URL": "",  # or else some heads report that statistics are off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what chooses loopback
     }
-    with mock.patch.dict(os.environ, settings), mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
+    with ExitStack() as undo:
+        for name, value in settings.items():
+            undo.callback(_set_variable, name, os.environ.get(name))
+            _set_variable(name, value)
+        if not _apply_private_settings(undo):
+            raise WeightsmithError(
+                "this version of Ray cannot be kept to this machine, so no cluster was started. Install the version "
+                'that weightsmith knows (pip install ".[ray]"), or start a cluster yourself and give its address.'
+            )
         yield
+
+
+def _apply_private_settings(undo: ExitStack) -> bool:
+    """Choose loopback in a Ray that is already imported, and return whether all our settings have taken effect."""
+    try:
+        constants: Any = importlib.import_module("ray._private.ray_constants")
+        usage = importlib.import_module("ray._common.usage.usage_lib")
+        undo.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
+        constants.ENABLE_RAY_CLUSTER = False
+        return (
+            os.environ.get(constants.ENABLE_RAY_CLUSTERS_ENV_VAR) == "0"  # which the node's other processes read
+            and ipaddress.ip_address(importlib.import_module("ray.util").get_node_ip_address()).is_loopback
+            and not usage.usage_stats_enabled()
+            and not usage._usage_stats_report_url()
+        )
+    except (ImportError, AttributeError, TypeError, ValueError):
+        return False
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

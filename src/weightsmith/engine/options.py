@@ -31,8 +31,6 @@ class SaveOptions:
             )
         if self.ray == "":
             raise WeightsmithError("`ray` needs a cluster's address, or local. Is a shell variable unset?")
-        if self.ray and ":" in self.device:
-            raise WeightsmithError("With `ray`, give `device='cuda'` without a number: Ray picks each task's GPU.")
 
 
 def check_threads(threads: int | None) -> None:
