@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.version import __version__
 
 COMMANDS = "chat-vector calc merge-adapter delta resize-vocab convert merge extract-adapter inspect diff verify"
-REFUSED, INTERRUPTED = 2, 130
+REFUSED, INTERRUPTED, BROKEN_PIPE = 2, 130, 141  # the last two as a shell reports SIGINT and SIGPIPE
 
 
 def _show_version(wanted: bool) -> None:
@@ -54,13 +55,26 @@ def build_app() -> typer.Typer:
 
 def run(arguments: Sequence[str]) -> int:
     """Run the program and return its exit status."""
+    try:
+        return _run_and_report(arguments)
+    except BrokenPipeError:  # as in `| head`: the reader has what it wanted
+        return BROKEN_PIPE
+
+
+def _run_and_report(arguments: Sequence[str]) -> int:
     program = typer.main.get_command(build_app())
     try:
-        program.main(translate_old_flags(arguments), "weightsmith", windows_expand_args=False)
-    except SystemExit as done:
-        return int(done.code or 0)
+        try:
+            program.main(translate_old_flags(arguments), "weightsmith", windows_expand_args=False)
+        except SystemExit as done:
+            if isinstance(done.__context__, BrokenPipeError):  # typer turns it into status 1
+                return BROKEN_PIPE
+            print(end="", flush=True)  # a short output meets a closed pipe only now
+            return int(done.code or 0)
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:
+        raise
     except (WeightsmithError, OSError, MemoryError) as error:
         say(f"error: {name_flags(str(error), list_flags(program)) or 'out of memory'}")
     except Exception:  # status 1 would read as "diff found a difference"
@@ -73,5 +87,10 @@ def main() -> None:
     gc.set_threshold(200_000)  # imports and plans make many objects and next to no garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     status = run(sys.argv[1:])
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it exits, complain, and change the status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     gc.freeze()  # spares the interpreter a last collection
     sys.exit(status)

@@ -93,7 +93,8 @@ def _read(path: str) -> Layout:
     try:
         return _validate(yaml.safe_load(source.contents()), path)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise WeightsmithError(f"{path} is not valid YAML: {error}") from None
+        advice = "\nIndent with spaces: YAML allows no tabs there." if "character '\\t'" in str(error) else ""
+        raise WeightsmithError(f"{path} is not valid YAML: {error}{advice}") from None
 
 
 def with_layout(model: Checkpoint, layout: Layout, pp: int | None = None, tp: int | None = None) -> Checkpoint:

@@ -60,6 +60,8 @@ def read_documents(file: Source, warnings: list[str]) -> list[object]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         pasted = "\N{NO-BREAK SPACE}".encode() in file.contents()
         advice = " The file has no-break spaces, as text from a web page can; replace them." if pasted else ""
+        if "'\\t'" in str(error.problem):
+            advice = " Indent with spaces: YAML allows no tabs there."
         raise WeightsmithError(f"{file.label}{line} is not valid YAML: {error.problem}.{advice}") from None
     except yaml.YAMLError:
         raise WeightsmithError(f"{file.label} is not text in UTF-8 or UTF-16. Save the recipe as UTF-8.") from None
