@@ -1,6 +1,7 @@
 """A tokenizer.json from Llama 3's list of ranked byte strings, which is all that PaddleNLP saves of it."""
 
 import base64
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,26 +24,37 @@ _LETTERS = {byte: 256 + index for index, byte in enumerate(sorted(set(range(256)
 
 
 def build_llama3_tokenizer(ranks: Source, settings: Mapping[str, Any]) -> Source:
-    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-
+    """Write the JSON directly: the file's format is stable, unlike the classes of the tokenizers library."""
     vocab = _read_ranks(ranks)
     halves = ((word[:cut], word[cut:]) for word in vocab for cut in range(1, len(word)))
     merges = [(left, right) for left, right in halves if left in vocab and right in vocab]
-    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=True))
-    tokenizer.normalizer = normalizers.NFC()
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(WORDS), "isolated"), to_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
     special = _list_special_tokens(len(vocab), settings.get("added_tokens_decoder"))
-    tokenizer.add_special_tokens(special)
-    before = special[:1] if settings.get("add_bos_token", True) else []
-    after = special[1:2] if settings.get("add_eos_token") else []
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=[*before, "$A", *after],
-        pair=[*before, "$A", *after, *before, "$B", *after],
-        special_tokens=[(text, len(vocab) + index) for index, text in enumerate(special[:2])],
-    )
-    return memory_file(TOKENIZER, tokenizer.to_str().encode())
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    to_words = {"type": "Split", "pattern": {"Regex": WORDS}, "behavior": "Isolated", "invert": False}
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    unused = dict.fromkeys(("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix"))
+    options = {"fuse_unk": False, "byte_fallback": False, "ignore_merges": True}
+    tokenizer = {
+        "version": "1.0",
+        "truncation": None,
+        "padding": None,
+        "added_tokens": [{"id": id, "content": text, **flags} for id, text in enumerate(special, len(vocab))],
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [to_words, to_bytes]},
+        "post_processor": _build_post_processor(special[0], special[1], len(vocab), settings),
+        "decoder": to_bytes | {"add_prefix_space": True, "use_regex": True},
+        "model": {"type": "BPE", **unused, **options, "vocab": vocab, "merges": merges},
+    }
+    text = json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
+    return memory_file(TOKENIZER, text.encode(errors="backslashreplace"))
+
+
+def _build_post_processor(bos: str, eos: str, bos_id: int, settings: Mapping[str, Any]) -> dict[str, Any]:
+    before = [{"SpecialToken": {"id": bos, "type_id": 0}}] if settings.get("add_bos_token", True) else []
+    after = [{"SpecialToken": {"id": eos, "type_id": 0}}] if settings.get("add_eos_token") else []
+    first, second = ([*before, {"Sequence": {"id": name, "type_id": 0}}, *after] for name in "AB")
+    tokens = {text: {"id": text, "ids": [id], "tokens": [text]} for id, text in enumerate((bos, eos), bos_id)}
+    return {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": tokens}
 
 
 def _read_ranks(ranks: Source) -> dict[str, int]:
