@@ -32,8 +32,8 @@ class Target:
     ) -> None:
         self.adapter, self.base, self.config, self.keys = adapter, base, config, keys
         self.architecture = architecture = Architecture(base.files.config)
-        self.task = heads.find_task(config, architecture)
         saved = keys.overwritten | keys.copies
+        self.task = heads.find_task(config, base, saved)
         self.head = heads.select_head(saved, self.task, architecture)
         self.model_class = self._choose_model_class()
         self.structure = Structure(base, self.model_class)
@@ -51,6 +51,8 @@ class Target:
 
     def _choose_model_class(self) -> str | None:
         stated, classes = self.architecture.model_class, self.architecture.classes
+        if self.task == heads.OTHER_CLS:
+            return heads.find_other_classifier(self.config, self.architecture)
         is_new = any(name not in self.base.tensors for name in self.head)
         if not (is_new or (self.head and stated in classes.values())):
             return stated or classes.get(self.task or "")
@@ -180,10 +182,14 @@ class Target:
         shown = separator.join(places[:4]) + (f"{separator}and {len(places) - 4:,} more" if len(places) > 4 else "")
         stacks = abridge(f"{stack} 0-{max(layers)}" for stack, layers in self.structure.stacks.items())
         named = self.config.values.get("base_model_name_or_path")
+        has_unplaced_head = (
+            not self.head and heads.find_last_layer(self.keys.copies) and not self.config.is_set("task_type")
+        )
         return WeightsmithError(
             f"With {self.base.label} as its base, {self.adapter.label} {what}:\n  {shown}\n"
             + (f"The base has {stacks}. " if stacks else "")
             + "Was the adapter trained on another model?"
             + (f' It names "{named}".' if named else "")
             + " If only the names differ, give `rename={OLD: NEW}`."
+            + (f"\n{heads.HOW_TO_NAME_A_TASK}" if has_unplaced_head else "")
         )
