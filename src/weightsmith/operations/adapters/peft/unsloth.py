@@ -44,7 +44,8 @@ def choose_expert_layout(
             f"Unsloth wrote {adapter.label}, which does not record how lora_B holds the fused experts. Both layouts "
             "have the same shapes, and the wrong one gives a wrong model. Give `expert_layout='grouped_by_expert'` if "
             "it was trained with unsloth-zoo 2026.2.1 to 2026.9.5, which is likely. Give `expert_layout='rank_major'` "
-            "for other releases, or if UNSLOTH_MOE_LORA_MERGED=1 was set."
+            "for other releases, or if UNSLOTH_MOE_LORA_MERGED=1 was set. "
+            f'For a recipe, record it as "{_LAYOUT}" in adapter_config.json.'
         )
     return RANK_MAJOR, None
 
