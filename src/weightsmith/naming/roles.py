@@ -48,6 +48,12 @@ class Roles:
         return {**self.token_axes, **self.uneven_axes}
 
 
+def find_head_prefix(head: str) -> str:
+    """Find the prefix of the model that a head belongs to. `cls` is part of the head itself."""
+    match = _HEAD.fullmatch(head)
+    return ((match and match[2]) or "").removesuffix("cls.")
+
+
 def find_roles(tensors: Mapping[str, Tensor]) -> Roles:
     outside = {name: tensor for name, tensor in tensors.items() if not is_numbered(name)}
 

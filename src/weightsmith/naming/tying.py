@@ -11,7 +11,7 @@ from functools import cached_property
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.naming.architectures import Architecture
 from weightsmith.naming.key_mapping import ConversionRule, load_rules, map_keys
-from weightsmith.naming.roles import Roles, find_roles
+from weightsmith.naming.roles import Roles, find_head_prefix, find_roles
 from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.tensor import Tensor
 
@@ -43,6 +43,14 @@ class Ties:
     roles: Roles
     architecture: Architecture
     model_class: str | None
+
+    @cached_property
+    def head(self) -> str | None:
+        """The stored head, unless it is auxiliary: apart from the embedding's model, and unknown to the class."""
+        embedding, head = self.roles.embedding, self.roles.head
+        if not (embedding and head) or embedding.startswith(find_head_prefix(head)):
+            return head
+        return head if any(head in group for group in self._list_declared()) else None
 
     @cached_property
     def groups(self) -> list[list[str]]:
@@ -91,8 +99,8 @@ class Ties:
         tensors, roles = self.checkpoint.tensors, self.roles
         if name in tensors:
             return tensors[name]
-        if name == holder.roles.head:
-            return tensors[roles.head] if roles.head else self.implied_head
+        if name == holder.head and (head := tensors[self.head] if self.head else self.implied_head):
+            return head
         if name == holder.roles.embedding and roles.head and not roles.embedding and may_tie(self.checkpoint):
             return tensors[roles.head]
         aliases = (pattern.sub(other, name) for pattern, other in _ALIASES)
@@ -141,11 +149,14 @@ def resolve_weight_tying(checkpoint: Checkpoint) -> Checkpoint:
     roles = find_roles(checkpoint.tensors)
     if not (roles.head and roles.embedding and may_tie(checkpoint)):
         return checkpoint
+    config, architecture = checkpoint.files.config, Architecture(checkpoint.files.config)
+    ties = Ties(checkpoint, roles, architecture, architecture.model_class)
+    if not ties.head and ties.implied:  # the stored head is auxiliary, and the real one is still tied
+        return checkpoint
     if are_equal(checkpoint.tensors[roles.embedding], checkpoint.tensors[roles.head]):
         # Without the setting, whether a loader ties depends on the class; an equal copy suits both.
         return _drop_head(checkpoint, roles.head) if checkpoint.files.setting(TIE_SETTING) else checkpoint
-    config = checkpoint.files.config
-    if config.get("is_encoder_decoder") or any(map(Architecture(config).is_shared, checkpoint.tensors)):
+    if config.get("is_encoder_decoder") or any(map(architecture.is_shared, checkpoint.tensors)):
         # The setting also scales T5's logits and ties encoders to decoders and Zamba's blocks, so it has to stay.
         text = "the head now differs from the embedding; transformers 5 loads it, but 4 would tie them again"
         return checkpoint.with_warning(text, [roles.head])
