@@ -10,7 +10,7 @@ from weightsmith.errors import refuse
 from weightsmith.naming.experts import find_experts, fuse_experts
 from weightsmith.naming.matching import match_names
 from weightsmith.naming.structure import Structure
-from weightsmith.naming.tying import USUAL_HEAD
+from weightsmith.naming.tying import USUAL_HEAD, without_shared_head
 from weightsmith.tensors.tensor import Tensor
 
 
@@ -44,7 +44,7 @@ class LineUp:
         self.models = [Structure(replace(m, tensors=fuse_experts(m.tensors)) if fuse else m) for m in matched]
         self.primary = self.models[0]
         axes = {name: axis for model in reversed(self.models) for name, axis in model.roles.token_axes.items()}
-        head = next((model.roles.head for model in self.models if model.roles.head), None)
+        head = next((model.ties.head for model in self.models if model.ties.head), None)
         self.columns: dict[str, Column] = {}
         for holder in self.models:
             for name in (name for name in holder.tensors if name not in self.columns):
@@ -69,9 +69,17 @@ class LineUp:
                 refuse([f"`exclude={glob!r}` matches no tensor. It must match a whole name, {example}."])
             if (embedding := self.primary.roles.embedding) not in selected:
                 refuse([f"`exclude={glob!r}`: the head is tied to {embedding}, so exclude that too, or neither."])
-        selected.update(*map(self.primary.ties.find_partners, selected))
-        tied = {self.columns[name].tensors[0] for name in selected & self.columns.keys()} - {None}
-        return selected | {name for name, column in self.columns.items() if tied and column.tensors[0] in tied}
+        return selected | self._find_tied(selected)
+
+    def _find_tied(self, names: set[str]) -> set[str]:
+        """Find what the primary model ties to the names. A head that it does not store takes nothing with it."""
+        if heads := names & {model.roles.head for model in self.models}:
+            names = names - (heads - without_shared_head(self.primary.checkpoint).tensors.keys())
+        names = names.union(*map(self.primary.ties.find_partners, names))
+        # Elsewhere equal nodes are no sign of a tie: the repeated layers of an unsaved stack have them too.
+        nodes = {name: tensor for name in self.token_axes if (tensor := self.columns[name].tensors[0])}
+        tied = {tensor for name, tensor in nodes.items() if name in names}
+        return names | {name for name, tensor in nodes.items() if tensor in tied}
 
     def _match(self, glob: str, names: Collection[str]) -> list[str]:
         """Match the names, or failing that the names that the same values have when experts are fused or separate."""
