@@ -26,6 +26,19 @@ def find_experts(tensors: Mapping[str, Tensor]) -> KeyMapping:
     return views
 
 
+def find_orientations(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
+    """Tell for each fused tensor whether it is [experts, inputs, outputs]. One may be square, so the pair decides."""
+    is_transposed = {}
+    for gate_up in (name for name in tensors if name.endswith(".experts.gate_up_proj")):
+        down = gate_up.removesuffix("gate_up_proj") + "down_proj"
+        if down in tensors and len(tensors[down].shape) == 3:
+            experts, rows, columns = tensors[down].shape
+            usual, transposed = (experts, 2 * columns, rows), (experts, columns, 2 * rows)
+            if tensors[gate_up].shape in (usual, transposed):
+                is_transposed[gate_up] = is_transposed[down] = tensors[gate_up].shape == transposed
+    return is_transposed
+
+
 def fuse_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     views = find_experts(tensors)
     separate = {name for view in views.values() for name in view.names}

@@ -19,6 +19,7 @@ _ELSEWHERE = {
     "part": ("language_model.",),
 }
 IN_STEP = "GroupWeightRename"  # each pattern to its own target, provided that the first one occurs
+_FIT = "Fit"  # a transpose where the shapes demand it, which names cannot tell
 
 
 class ConversionRule:
@@ -53,7 +54,7 @@ class ConversionRule:
                 view = replace(view, axis=axes[0], chunk=(target, len(self.targets)))
             elif operation == "Transpose":
                 view = replace(view, exchanged=(axes[0], axes[1]))
-            elif operation != "Fit":
+            elif operation != _FIT:
                 return replace(view, unsupported=operation)
         is_whole = len(groups) == len(self.patterns) and (view.stacked or len(view.names) == len(groups))
         return view if is_whole else replace(view, unsupported=self.steps[0][0])
@@ -71,6 +72,11 @@ def load_rules(architecture: Architecture, sets: Sequence[tuple[str, str]]) -> l
     listed = (*sets, ("root", "legacy"))
     entries = ((entry, scope) for scope, key in listed for entry in load_table()["rules"][key])
     return [ConversionRule(entry, scope, architecture.prefix) for entry, scope in entries]
+
+
+def may_store_transposed(architecture: Architecture) -> bool:
+    """Tell whether transformers loads the model's fused experts from either orientation."""
+    return any([_FIT] in rule.steps for rule in load_rules(architecture, architecture.rule_sets(None)))
 
 
 def map_keys(names: Collection[str], rules: Sequence[ConversionRule]) -> KeyMapping:

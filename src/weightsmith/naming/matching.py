@@ -8,10 +8,12 @@ from dataclasses import replace
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.architectures import Architecture
-from weightsmith.naming.experts import find_experts
-from weightsmith.naming.key_mapping import KeyMapping, list_key_mappings
+from weightsmith.naming.experts import find_experts, find_orientations
+from weightsmith.naming.key_mapping import KeyMapping, list_key_mappings, may_store_transposed
+from weightsmith.naming.layers import find_position
 from weightsmith.naming.roles import find_roles
 from weightsmith.naming.structure import Structure
+from weightsmith.tensors.products import swap_last_axes
 from weightsmith.tensors.tensor import Tensor
 
 # What torch.compile, FSDP and activation checkpointing put anywhere in a name.
@@ -52,11 +54,13 @@ def find_prefix_change(old: str, new: str) -> PrefixChange | None:
 
 
 def match_names(model: Checkpoint, reference: Checkpoint) -> Checkpoint:
-    """Store the model's tensors as the reference stores them: under its names, with experts fused or separate.
+    """Store the model's tensors as the reference stores them: under its names, with experts laid out alike.
 
     Tensors are paired by their stored names, then by their names in transformers, and heads by their role.
     """
     tensors, wanted = dict(model.tensors), reference.tensors
+    may_transpose = any(may_store_transposed(Architecture(side.files.config)) for side in (model, reference))
+    is_transposed = find_orientations(tensors) if may_transpose else {}
     for model_config, reference_config in (({}, {}), (model.files.config, reference.files.config)):
         if tensors.keys() <= wanted.keys() or wanted.keys() <= tensors.keys():
             break
@@ -66,17 +70,24 @@ def match_names(model: Checkpoint, reference: Checkpoint) -> Checkpoint:
             source, target = sources[name], targets[target_name]
             if all(n in tensors for n in source.names) and not any(n in tensors for n in target.names):
                 tensor = source.gather(tensors)
+                if target.stacked and is_transposed.get(source.names[0]):
+                    tensor = swap_last_axes(tensor)
                 if len(target.names) == 1 or tensor.shape == target.gather(wanted).shape:
                     tensors |= {stored: share(tensor) for stored, share in target.scatter(wanted)}
                     for stored in source.names:
                         del tensors[stored]
-    if not tensors.keys() <= wanted.keys() and (head := find_roles(tensors).head) and head not in wanted:
+    unmatched = {name: tensors[name] for name in tensors.keys() - wanted.keys()}
+    if find_roles(unmatched).head and (head := Structure(model).ties.head) and head in unmatched:
         structure = Structure(reference)
         loaded = structure.loaded_tensors if structure.architecture.is_known else wanted
-        if (name := find_roles(loaded).head or head) not in tensors:
+        if (name := Structure(replace(reference, tensors=loaded)).ties.head or head) not in tensors:
             tensors[name] = tensors.pop(head)
+    found, needed = (find_orientations(side) if may_transpose else {} for side in (tensors, wanted))
+    turned = {name: swap_last_axes(tensors[name]) for name in found if found[name] != needed.get(name, found[name])}
     matched = sorted(model.tensors.keys() - tensors.keys())
-    return replace(model, tensors=tensors).with_note(f"names in {model.name} matched to {reference.name}", matched)
+    result = replace(model, tensors=tensors | turned)
+    result = result.with_note(f"names in {model.name} matched to {reference.name}", matched)
+    return result.with_note(f"experts in {model.name} transposed to match {reference.name}", turned)
 
 
 def _list_views(tensors: Mapping[str, Tensor], architecture: Architecture) -> KeyMapping:
@@ -97,11 +108,37 @@ def _pair_names(
     changes = [*((prefix, "") for prefix in _list_prefixes(sources)), *(("", p) for p in _list_prefixes(targets))]
     # A prefix is only believed when it alone explains most of a model.
     most = min(len(model.tensors), len(reference.tensors)) / 2
-    if len(believed := [pairs for pairs in map(pair, changes) if len(pairs) > most]) == 1:
-        return pair(("", "")) | believed[0]
-    old, new = Structure(model).find_main_stack(), Structure(reference).find_main_stack()
-    change = find_prefix_change(old, new) if old and new else None
-    return pair(("", "")) | (pair(change) if change else {})
+    believed = {change: pairs for change in changes if len(pairs := pair(change)) > most}
+    equal = pair(("", ""))
+    if len(believed) > 1:  # towers of one design, of which only the config can name the right one
+        named = [(old, new) for old, new in believed if _is_named_by(new, model) or _is_named_by(old, reference)]
+        return equal | believed[named[0]] if len(named) == 1 else equal
+    if believed or _list_places(sources).isdisjoint(_list_places(targets)):
+        return equal | next(iter(believed.values()), {})
+    main_change, other_changes = _list_stack_changes(Structure(model), Structure(reference))
+    pairs = pair(main_change) if main_change else {}
+    return equal if any(len(pair(change)) > len(pairs) / 2 for change in other_changes) else equal | pairs
+
+
+def _is_named_by(prefix: str, model: Checkpoint) -> bool:
+    """Tell whether the prefix is the model's own, as `vision_model.` is that of the type `clip_vision_model`."""
+    architecture = Architecture(model.files.config)
+    return bool(prefix) and (prefix == f"{architecture.prefix}." or f"{architecture.model_type}.".endswith(prefix))
+
+
+def _list_places(names: Collection[str]) -> set[tuple[int, str]]:
+    """List where the names lie within their stacks, which no change of prefix alters."""
+    return {(position.layer, position.rest) for position in map(find_position, names) if position}
+
+
+def _list_stack_changes(model: Structure, reference: Structure) -> tuple[PrefixChange | None, list[PrefixChange]]:
+    """Find the change between the main stacks, and those that would pair either of them with another stack."""
+    old, new = model.find_main_stack(), reference.find_main_stack()
+    if not (old and new):
+        return None, []
+    others = [find_prefix_change(old, stack) for stack in reference.stacks if stack != new]
+    others += [find_prefix_change(stack, new) for stack in model.stacks if stack != old]
+    return find_prefix_change(old, new), [change for change in others if change][:_MOST_PREFIXES]
 
 
 def _list_prefixes(names: Collection[str]) -> list[str]:

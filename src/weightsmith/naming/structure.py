@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.naming.architectures import Architecture
-from weightsmith.naming.key_mapping import KeyMapping, list_key_mappings
+from weightsmith.naming.experts import find_orientations
+from weightsmith.naming.key_mapping import KeyMapping, list_key_mappings, may_store_transposed
 from weightsmith.naming.layers import TEXT, find_part, find_position
 from weightsmith.naming.roles import find_roles
 from weightsmith.naming.tying import Ties
@@ -35,7 +37,9 @@ class Structure:
     @cached_property
     def parameters(self) -> KeyMapping:
         """The parameters that transformers makes of `loaded_tensors`: renamed, and with experts fused."""
-        return next(list_key_mappings(self.loaded_tensors, self.architecture, None))
+        views = next(list_key_mappings(self.loaded_tensors, self.architecture, None))
+        is_transposed = find_orientations(self.tensors) if may_store_transposed(self.architecture) else {}
+        return {n: replace(v, exchanged=(1, 2)) if is_transposed.get(v.names[0]) else v for n, v in views.items()}
 
     @cached_property
     def parts(self) -> list[str]:
