@@ -15,7 +15,7 @@ from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
 from weightsmith.naming.matching import match_names
 from weightsmith.naming.roles import find_roles
 from weightsmith.naming.structure import Structure
-from weightsmith.naming.tying import resolve_weight_tying
+from weightsmith.naming.tying import may_tie, resolve_weight_tying
 from weightsmith.operations.delta.fastchat import undo_double_subtraction
 from weightsmith.operations.delta.hashes import HashChecks
 from weightsmith.operations.delta.plausibility import check_plausible
@@ -124,7 +124,8 @@ class _DeltaSum:
     def _keep_from_base(self, column: Column, base: Structure) -> Tensor | None:
         name, original = column.name, base.tensors[column.name]
         # Where the base has a head of its own although its config allows a tie, such a config implies none.
-        has_head = name == base.roles.head and bool(base.ties.groups) and not base.ties.find_partners(name)
+        embedding = base.roles.embedding if name == base.roles.head and may_tie(base.checkpoint) else None
+        has_head = embedding is not None and not are_equal(original, base.tensors[embedding])
         if self.checks:
             self.fates.record(f"only in {self.base.name}, and not in the delta's target, so left out", name)
         elif column.tensors[0] and not has_head:

@@ -32,6 +32,8 @@ def make(base: Checkpoint, target: Checkpoint, dtype: DType | None = None) -> Ch
         tuned, original = column.tensors
         if tuned is None:
             fates.record(f"only in {base.name}, so left out", name)
+        elif name not in target.tensors and name != line_up.models[1].ties.head:
+            continue  # the base's name for a tensor that the target stores under another
         elif original is None:
             fates.record(f"not in {base.name}, so whole in the delta", name)
             tensors[name] = tuned
