@@ -81,6 +81,9 @@ class Blender:
             held = {model: held[model] for model in holders}
         held = {fallback: held[fallback]} | held
         column, models = Column(name, list(held.values())), [model.checkpoint for model in held]
+        if not column.present:
+            self.fates.record("outside the layers of a model that gives only layers, so left out", name)
+            return None
 
         def copy(tensor: Tensor) -> Tensor:
             return cast(tensor, self.dtype) if tensor.is_float and self.dtype is not None else tensor
