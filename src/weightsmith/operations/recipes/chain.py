@@ -19,7 +19,7 @@ from weightsmith.operations.recipes.schema import ModelReference, Recipe, find_a
 CHAIN_DEPTH = Limit(16, "documents that feed each other in a row")
 
 
-class Inputs(Protocol):
+class RecipeOpener(Protocol):
     """Opens what a recipe names. Two ways to write one location give the same object."""
 
     def model(self, location: str) -> Checkpoint: ...
@@ -34,7 +34,7 @@ class Inputs(Protocol):
 
 
 class Chain:
-    def __init__(self, recipes: Sequence[Recipe], inputs: Inputs, seed: int, exclude: Sequence[str]) -> None:
+    def __init__(self, recipes: Sequence[Recipe], inputs: RecipeOpener, seed: int, exclude: Sequence[str]) -> None:
         self.recipes, self.inputs, self.seed, self.exclude = recipes, inputs, seed, exclude
         names = Counter(recipe.name for recipe in recipes if recipe.name)
         refuse(f"Two documents of the recipe are named {name}." for name, count in names.items() if count > 1)
