@@ -53,6 +53,10 @@ def test_other_quoted_words_stay_as_they_are():
     assert name_flags(message, FLAGS) == expected
 
 
+def test_values_are_quoted_for_the_shell():
+    assert name_flags("`exclude=['*no such*', 'a;b']`", FLAGS) == "--exclude '*no such*' --exclude 'a;b'"
+
+
 def list_error_texts():
     """The literal text inside each statement of the library that raises, returns or collects an error."""
     for path in PACKAGE.rglob("*.py"):
