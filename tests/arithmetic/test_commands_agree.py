@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from support.cli import succeeds
 from support.models import (
     EMBEDDING,
     HEAD,
+    QUERY,
     WORDS,
     assert_same_tensors,
     llama_tensors,
@@ -149,6 +151,135 @@ def test_a_recipe_that_excludes_the_vision_tower_stays_a_text_model():
     write_recipe(**ON_BASE)
     succeeds("merge", "recipe.yml", "--exclude", "vision_tower.*", "-o", "out")
     assert read_tensors("out").keys() == tensors["base"].keys()
+
+
+def save_tensors(model, folder="out"):
+    model.save(folder, sync=False, overwrite=True)
+    return read_tensors(folder)
+
+
+def add_chat_vector(models, names):
+    return {name: models["subject"][name] + models["chat"][name] - models["base"][name] for name in names}
+
+
+@pytest.mark.parametrize("model_class", ["LlamaForCausalLM", "LlamaForSequenceClassification"])
+def test_excluding_a_head_that_is_not_stored_leaves_the_embedding_in(model_class):
+    models = {name: write_llama(name, extra=exact_tensors(seed, tied=False)) for seed, name in enumerate(ROLES[1:], 1)}
+    models["subject"] = write_llama(
+        "subject", tied=True, extra=exact_tensors(0), config={"architectures": [model_class]}
+    )
+    run_commands("--exclude", "lm_head*")
+    expected = add_chat_vector(models, models["subject"]) | {HEAD: models["subject"][EMBEDDING]}
+    assert_same_tensors(read_tensors("by-calc"), expected)
+
+    write_llama("tied", 3, tied=True)
+    adapter = save_tensors(ws.extract_adapter("subject", base="tied", rank=2, exclude=["lm_head*"]))
+    assert torch.equal(adapter[f"base_model.model.{EMBEDDING}"], models["subject"][EMBEDDING])
+
+
+def stack_layers(*slices):
+    sources = [{"sources": [{"model": model, "layer_range": [start, stop]}]} for model, start, stop in slices]
+    return ws.merge_recipe({"merge_method": "passthrough", "slices": sources})
+
+
+def test_excluding_a_layer_of_an_unsaved_stack_leaves_its_repeat_in():
+    a, b = (write_llama(name, layers=3, extra=exact_tensors(seed, layers=3)) for seed, name in enumerate("ab"))
+    stacks = [(stack_layers((name, 0, 2), (name, 1, 3)), {"weight": 1}) for name in "ab"]
+    result = save_tensors(ws.merge("linear", stacks, exclude=["model.layers.1.*"]))
+    repeated = QUERY.replace("0", "1")
+    assert torch.equal(result[repeated], a[repeated])
+    assert torch.equal(result[QUERY.replace("0", "2")], (a[repeated] + b[repeated]) / 2)
+
+
+@pytest.mark.parametrize("name", ["model.rotary_emb.inv_freq", "v_head.summary.weight"])
+def test_a_middle_slice_gives_nothing_but_its_layers(name):
+    write_llama("a"), write_llama("b", 1, extra={name: torch.ones(2)})
+    report = stack_layers(("a", 0, 1), ("b", 0, 2), ("a", 1, 2)).save("out", sync=False)
+    assert len(load_model("out").model.layers) == 4 and name not in read_tensors("out")
+    assert any("left out" in note.text and name in note.names for note in report.notes)
+
+
+@pytest.mark.parametrize("wrapper", ["", "retriever."])
+def test_neither_of_two_equal_towers_is_guessed(wrapper):
+    tensors = write_llama("chat", tied=True)
+    write_llama("base", 1, tied=True)
+    write_tensors("towers", {f"{wrapper}{tower}.{n}": t for tower in ("query", "doc") for n, t in tensors.items()})
+    with pytest.raises(ws.WeightsmithError, match="In chat but not in towers"):
+        ws.chat_vector("towers", chat="chat", base="base")
+    assert not ws.diff("towers", "chat").tensors and not ws.diff("chat", "towers").tensors
+
+
+@pytest.mark.parametrize("family", ["Siglip", "CLIP"])
+def test_a_vision_models_vector_reaches_the_vision_tower(family):
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = sizes | {"image_size": 8, "patch_size": 4}
+    config = getattr(transformers, f"{family}Config")(text_config=sizes | {"vocab_size": 20}, vision_config=vision)
+    randomise(getattr(transformers, f"{family}Model")(config), 0).save_pretrained("subject")
+    models = {"subject": read_tensors("subject")}
+    for seed, name in enumerate(ROLES[1:], 1):
+        randomise(getattr(transformers, f"{family}VisionModel")(config.vision_config), seed).save_pretrained(name)
+        bare = {key.removeprefix("vision_model."): tensor for key, tensor in read_tensors(name).items()}
+        write_tensors(name, bare)
+        models[name] = {f"vision_model.{key}": tensor for key, tensor in bare.items()}
+    result = save_tensors(ws.chat_vector("subject", chat="chat", base="base"))
+    assert_same_tensors(result, models["subject"] | add_chat_vector(models, models["chat"]))
+    assert set(ws.diff("subject", "chat").tensors) == models["chat"].keys()
+    assert not ws.diff("chat", "subject").only_in_a
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_auxiliary_head_is_not_taken_for_the_head(tied):
+    auxiliary = {"mtp.lm_head.weight": torch.ones(8, 16)}
+    models = {n: write_llama(n, tied=tied, extra=exact_tensors(seed, tied=tied)) for seed, n in enumerate(ROLES[1:], 1)}
+    subject = write_llama("subject", tied=True, extra=exact_tensors(0) | auxiliary)
+    run_commands()
+    expected = add_chat_vector(models | {"subject": subject | {HEAD: subject[EMBEDDING]}}, models["chat"])
+    assert_same_tensors(read_tensors("by-calc"), expected | auxiliary)
+    assert read_json("by-calc/config.json")["tie_word_embeddings"] == tied
+
+
+@pytest.mark.parametrize("inner", [6, 16])  # with 16, gate_up_proj is square
+@pytest.mark.parametrize("fused", [True, False])
+def test_experts_match_when_they_are_stored_transposed(inner, fused):
+    def turn(tensors):
+        return {name: tensor.mT if ".experts." in name else tensor for name, tensor in tensors.items()}
+
+    subject = tiny_model("qwen3_vl_moe", VISION)
+    subject.config.text_config.moe_intermediate_size = inner
+    subject = randomise(type(subject)(subject.config), 0)
+    subject.save_pretrained("usual", save_original_format=False)
+    shutil.copytree("usual", "subject")
+    write_tensors("subject", turn(read_tensors("usual")))
+    sizes = ("hidden_size", "moe_intermediate_size", "head_dim", "num_attention_heads", "num_key_value_heads")
+    like = {key: getattr(subject.config.text_config, key) for key in sizes}
+    models = {"subject": read_tensors("usual")}
+    for seed, name in enumerate(ROLES[1:], 1):
+        text = randomise(tiny_model("qwen3_moe", **like), seed)
+        text.save_pretrained(name, save_original_format=not fused)
+        models[name] = {key.replace("model.", "model.language_model."): t for key, t in text.state_dict().items()}
+    run_commands()
+    assert_same_tensors(read_tensors("by-calc"), turn(models["subject"] | add_chat_vector(models, models["chat"])))
+    assert ws.diff("subject", "usual").same_weights and ws.diff("usual", "subject").same_weights
+    for base, target in (("chat", "subject"), ("subject", "chat")):
+        ws.make_delta(base, target, format="additive").save("delta", sync=False, overwrite=True)
+        assert_same_tensors(save_tensors(ws.apply_delta(base, "delta")), read_tensors(target))
+    adapters = (ws.extract_adapter(tuned, base="usual", rank=2) for tuned in ("by-calc", "by-usual"))
+    ws.chat_vector("usual", chat="chat", base="base").save("by-usual", sync=False)
+    torch.testing.assert_close(*map(save_tensors, adapters))
+
+
+def test_a_delta_without_a_head_keeps_that_of_an_unknown_class():
+    base = write_llama("base")
+    write_json("base/config.json", {"architectures": ["ChatModel"]})
+    write_tensors("delta", {name: tensor / 64 for name, tensor in llama_tensors(1, 8, tied=True).items()})
+    assert torch.equal(save_tensors(ws.apply_delta("base", "delta"))[HEAD], base[HEAD])
+
+
+def test_an_additive_delta_adds_none_of_the_bases_names_for_the_embedding():
+    for seed, (name, kind) in enumerate({"base": "AutoModelForSeq2SeqLM", "target": CAUSAL}.items()):
+        randomise(tiny_model("bart", kind), seed).save_pretrained(name)
+    delta = ws.make_delta("base", "target", format="additive")
+    assert_same_tensors(save_tensors(ws.apply_delta("base", delta)), read_tensors("target"))
 
 
 STORAGE = st.fixed_dictionaries(
