@@ -8,6 +8,7 @@ from typing import NamedTuple
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import refuse
 from weightsmith.naming.experts import find_experts, fuse_experts
+from weightsmith.naming.layers import find_position
 from weightsmith.naming.matching import match_names
 from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import USUAL_HEAD, without_shared_head
@@ -76,8 +77,9 @@ class LineUp:
         if heads := names & {model.roles.head for model in self.models}:
             names = names - (heads - without_shared_head(self.primary.checkpoint).tensors.keys())
         names = names.union(*map(self.primary.ties.find_partners, names))
-        # Elsewhere equal nodes are no sign of a tie: the repeated layers of an unsaved stack have them too.
-        nodes = {name: tensor for name in self.token_axes if (tensor := self.columns[name].tensors[0])}
+        # Within layers equal nodes are no sign of a tie: the repeats in an unsaved stack have them too.
+        comparable = (name for name in self.columns if names and (name in self.token_axes or not find_position(name)))
+        nodes = {name: tensor for name in comparable if (tensor := self.columns[name].tensors[0])}
         tied = {tensor for name, tensor in nodes.items() if name in names}
         return names | {name for name, tensor in nodes.items() if tensor in tied}
 
