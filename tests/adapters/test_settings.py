@@ -141,7 +141,7 @@ def read_as_llama_cpp(folder):
     "command",
     [
         "merge-adapter lora --base base",
-        "merge-adapter lowering --base base",
+        "merge-adapter replaced --base base",
         "resize-vocab base --add-token <new>",
         "resize-vocab base --tokenizer tuned",
         "calc (x+y)/2 x=base y=tuned",
@@ -155,12 +155,13 @@ def test_new_and_renamed_tokens_reach_the_loaders_of_tokenizer_model(command):
     write_llama("tuned", 1, rows=13)
     Path("tuned/tokenizer.model").write_bytes(Path("base/tokenizer.model").read_bytes())
     tokenizer.save_pretrained("tuned")
-    for folder in ("lora", "lowering"):
+    for folder in ("lora", "replaced"):
         write_lora(folder, QUERY)
         tokenizer.save_pretrained(folder)
         file = Path(folder, "tokenizer.json")
         file.write_text(file.read_text("utf-8").replace("<unused0>", "<tool>"), "utf-8")
-    edit_json("lowering/tokenizer.json", normalizer={"type": "Replace", "pattern": {"String": "a"}, "content": "b"})
+    ending = {"type": "BertProcessing", "cls": ["<s>", 1], "sep": ["</s>", 2]}
+    edit_json("replaced/tokenizer.json", post_processor=ending)  # so its files are taken, and the base's not edited
     Path("union.yml").write_text(
         "{merge_method: linear, models: [base, tuned], parameters: {weight: 1}, tokenizer: union}"
     )
@@ -206,6 +207,22 @@ def test_a_tokenizer_that_was_only_saved_again_changes_no_file(write, template):
     load_tokenizer("base").save_pretrained("lora")
     assert not succeeds(*MERGE).err
     assert read_side_files("out") == read_side_files("base")
+
+
+def test_the_defaults_of_a_tokenizers_class_are_no_change_but_its_options_are():
+    config = transformers.GPT2Config(vocab_size=5, n_embd=16, n_layer=1, n_head=2, bos_token_id=4, eos_token_id=4)
+    transformers.GPT2LMHeadModel(config).save_pretrained("base")
+    transformers.GPT2Tokenizer({"a": 0, "b": 1, "Ġ": 2, "ab": 3, "<|endoftext|>": 4}, [("a", "b")]).save_pretrained(
+        "base"
+    )
+    write_json("base/tokenizer_config.json", {"model_max_length": 1024})
+    write_lora("lora", {"transformer.h.0.attn.c_proj": (16, 16)})
+    load_tokenizer("base").save_pretrained("lora")
+    succeeds(*MERGE)
+    assert read_side_files("out") == read_side_files("base")
+    transformers.AutoTokenizer.from_pretrained("base", add_prefix_space=True).save_pretrained("lora")
+    succeeds(*MERGE, "--overwrite")
+    assert load_tokenizer("out").encode("ab") == [2, 3]
 
 
 def test_a_tokenizer_that_splits_otherwise_is_taken():

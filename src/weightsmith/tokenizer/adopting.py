@@ -5,10 +5,10 @@ from typing import Any
 
 from weightsmith.sidefiles import SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, SideFiles
 from weightsmith.tokenizer import editing
+from weightsmith.tokenizer.splitting import splits_alike
 from weightsmith.tokenizer.vocabulary import VOCABULARY_FILES, Vocabulary, is_reserved
 
 _LISTS = ("extra_special_tokens", "additional_special_tokens")  # transformers 5's name, and 4's
-_OPTIONS = ("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_case", "split_special_tokens")
 # A tokenizer keeps the truncation and padding of its last call, and saves them in both of its files.
 _BATCHING = {
     TOKENIZER: ("truncation", "padding"),
@@ -17,14 +17,12 @@ _BATCHING = {
         *("padding_side", "pad_to_multiple_of", "pad_token_type_id"),
     ),
 }
-_STAGES = ("normalizer", "pre_tokenizer", "post_processor")
-_SAMPLE = "The Ferry's 1,234 naïve CAFÉS, a b c.\n\tdef f(x):  return x  # 明天"
 
 
 def adopt_tokenizer(files: SideFiles, old: Vocabulary, source: SideFiles, new: Vocabulary) -> SideFiles:
     """Make the files tokenize as the source's do. Where it only adds or names tokens, they are edited in place."""
-    if _only_adds_tokens(files, old, source, new) and _splits_alike(files, source):
-        result = _with_special_tokens(editing.with_tokens(files, old, _list_new_tokens(old, source, new)), source)
+    if _only_adds_tokens(files, old, source, new) and splits_alike(files, source):
+        result = _with_special_tokens(editing.with_tokens(files, old, _list_new_tokens(old, source, new)), old, source)
     else:
         result = _with_batching_of(_replace_files(files, old, source, new), files)
     return _with_longer_limit(result, files, source) if files.tokenizer else result
@@ -57,30 +55,6 @@ def _has_new_pieces(old: Vocabulary, new: Vocabulary) -> bool:
     return any(text not in old.ids and text not in new.added for text in new.ids)
 
 
-def _splits_alike(files: SideFiles, source: SideFiles) -> bool:
-    """Tell whether two tokenizers of one vocabulary encode alike. transformers 5 saves equal stages in other forms."""
-    settings = files.json(TOKENIZER_CONFIG), source.json(TOKENIZER_CONFIG)
-    if any({side.get(key) for side in settings if type(side.get(key)) is bool} == {True, False} for key in _OPTIONS):
-        return False
-    if TOKENIZER not in files or TOKENIZER not in source:
-        return True
-    contents = files.json(TOKENIZER), source.json(TOKENIZER)
-    if all(contents[0].get(stage) == contents[1].get(stage) for stage in _STAGES):
-        return True
-    ids = _encode_sample(files)
-    return ids is not None and ids == _encode_sample(source)
-
-
-def _encode_sample(files: SideFiles) -> list[int] | None:
-    from tokenizers import Tokenizer
-
-    try:
-        text = files.patch(TOKENIZER, dict.fromkeys(_BATCHING[TOKENIZER]))[TOKENIZER].contents().decode()
-        return list(Tokenizer.from_str(text).encode(_SAMPLE).ids)
-    except Exception:  # the library raises nothing more specific
-        return None
-
-
 def _list_new_tokens(old: Vocabulary, source: SideFiles, new: Vocabulary) -> dict[int, editing.Token]:
     """List the added tokens that are new or newly special. Those that the config names become special on loading."""
     named = {*dict(_list_roles(source)).values(), *_list_extra_tokens(source)}
@@ -92,10 +66,15 @@ def _list_new_tokens(old: Vocabulary, source: SideFiles, new: Vocabulary) -> dic
     return {new.ids[text]: editing.Token(text, new.added[text]) for text in new.added if is_new(text)}
 
 
-def _with_special_tokens(files: SideFiles, source: SideFiles) -> SideFiles:
+def _with_special_tokens(files: SideFiles, old: Vocabulary, source: SideFiles) -> SideFiles:
     roles = dict(_list_roles(files))
+    # GPT-2's and BERT's configs leave every role to the class, whose defaults a save spells out.
+    uses_defaults = not roles and "tokenizer_class" not in files.json(TOKENIZER_CONFIG)
     for role, text in _list_roles(source):
-        files = files if roles.get(role) == text else editing.with_special_token(files, role, text)
+        has_id = role in ("bos_token", "eos_token", "pad_token")
+        is_default = uses_defaults and text in old.ids and (not has_id or files.setting(f"{role}_id") == old.ids[text])
+        if roles.get(role) != text and not is_default:
+            files = editing.with_special_token(files, role, text)
     listed = _list_extra_tokens(files)
     if new := [text for text in _list_extra_tokens(source) if text not in listed and text not in roles.values()]:
         key = next((key for key in _LISTS if isinstance(_read_settings(files).get(key), list)), _LISTS[-1])

@@ -94,8 +94,8 @@ def _with_chat(merged: Checkpoint, base: Checkpoint, source: Checkpoint, others:
 
 def _stops_alike(base: SideFiles, source: SideFiles) -> bool:
     """Tell whether the source ends a text with the base's token, and stops at none that the base does not."""
-    is_same_end = read_special_token(source, "eos_token") in (None, read_special_token(base, "eos_token"))
-    return is_same_end and set(list_stop_tokens(source)) <= set(list_stop_tokens(base))
+    ends = {read_special_token(files, "eos_token") for files in (base, source)} - {None}
+    return len(ends) < 2 and set(list_stop_tokens(source)) <= set(list_stop_tokens(base))
 
 
 def _check_related(merged: Checkpoint, base: Checkpoint, adapter: Checkpoint, overlap: float) -> None:
