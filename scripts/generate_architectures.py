@@ -9,6 +9,7 @@ import inspect
 import json
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 import transformers
@@ -65,7 +66,7 @@ def describe(model_type):
     package = model_type_to_module_name(model_type)
     classes = {task: names[model_type] for task, names in TASKS.items() if model_type in names}
     found = {"classes": {task: name if isinstance(name, str) else name[0] for task, name in classes.items()}}
-    ties = {}
+    ties, prefixes = {}, {}
     for path in sorted(Path(transformers.__file__).parent.glob(f"models/{package}/modeling_*.py")):
         source = path.read_text(encoding="utf-8")
         if layers := sorted(set(re.findall(r"self\.(\w+) = Conv1D\(", source))):
@@ -83,8 +84,13 @@ def describe(model_type):
                     ties[name] = model._tied_weights_keys
                 if "self._tied_weights_keys" in source and sets_ties(model) and name not in TIED_WHEN_BUILT:
                     sys.exit(f"{name} ties weights as it is built. Add it to TIED_WHEN_BUILT.")
-                if name in found["classes"].values() and model.base_model_prefix != "model":
-                    found["prefix"] = model.base_model_prefix
+                if name in found["classes"].values():
+                    prefixes[name] = model.base_model_prefix
+    # A few heads, such as Llama's for question answering, keep an old prefix that the other classes do not have.
+    with_head = [name for task, name in found["classes"].items() if task != "FEATURE_EXTRACTION"]
+    usual = Counter(prefixes[name] for name in with_head or prefixes if name in prefixes).most_common(1)
+    if usual and usual[0][0] != "model":
+        found["prefix"] = usual[0][0]
     return found, ties
 
 
