@@ -181,7 +181,7 @@ def test_a_prefix_that_means_something_else_needs_a_rename():
 def test_experts_that_an_older_release_kept_apart():
     expert = "model.layers.0.block_sparse_moe.experts.1.w3"
     names = (f"model.layers.0.block_sparse_moe.experts.{index}.w{n}.weight" for index in (0, 1) for n in (1, 2, 3))
-    config = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+    config = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "intermediate_size": 16}
     base = write_llama("base", extra={name: torch.randn(16, 16) for name in names}, config=config)
     updates = write_lora("lora", {expert: (16, 16)})
     succeeds(*MERGE)

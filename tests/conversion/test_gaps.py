@@ -27,6 +27,8 @@ def test_a_layout_names_what_is_missing(prefix, frozen, named):
 @pytest.mark.parametrize("architecture, remove", [("LlamaModel", "model."), ("LlamaForSequenceClassification", "")])
 def test_other_heads_lack_nothing(architecture, remove):
     tensors = write_model("model", "llama")
+    if "Classification" in architecture:
+        tensors["score.weight"] = tensors[HEAD][:2]
     edit_json("model/config.json", architectures=[architecture])
     assert not warnings({name.removeprefix(remove): t for name, t in tensors.items() if name != HEAD})
 
@@ -40,7 +42,7 @@ def test_a_wrappers_prefix_is_pointed_out(prefix):
 @pytest.mark.parametrize("frozen, named", [(None, ""), ("wte.weight", "the embedding"), ("h.1.ln_1.weight", "block 1")])
 def test_any_type_has_its_blocks_and_an_embedding(frozen, named):
     Path("model").mkdir()
-    write_json("model/config.json", {"model_type": "gpt2", "vocab_size": 4, "n_layer": 2})
+    write_json("model/config.json", {"architectures": ["NovelForCausalLM"], "vocab_size": 4, "n_layer": 2})
     names = {"wte.weight", "h.0.ln_1.weight", "h.1.ln_1.weight"} - {frozen}
     text = warnings({f"transformer.{name}": torch.ones(4, 2) for name in names})
     assert named in text and bool(text) == bool(frozen)

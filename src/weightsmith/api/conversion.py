@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.registry import Location
 from weightsmith.naming.tying import resolve_weight_tying
 from weightsmith.sidefiles import CONFIG, SideFiles
@@ -50,6 +50,11 @@ def _as_huggingface(model: Checkpoint) -> Checkpoint:
         from weightsmith.operations.conversion.paddle import from_paddle
 
         model = from_paddle(model.expect(Kind.WEIGHTS))
+    if experts := [name for name in model.tensors if ".switch_mlp." in name]:
+        raise WeightsmithError(
+            f"{model.label} has its experts as mlx-lm stores them, where transformers does not look: "
+            f"{abridge(experts)}. Use the release that it was converted from, or keep loading it with mlx-lm."
+        )
     model = replace(model.expect(Kind.WEIGHTS, Kind.DELTA, Kind.ADAPTER), format="huggingface")
     return resolve_weight_tying(model) if model.kind is Kind.WEIGHTS else model
 

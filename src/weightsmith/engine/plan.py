@@ -12,6 +12,8 @@ from weightsmith.formats.registry import import_format
 from weightsmith.history import list_origins
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from weightsmith.naming.buffers import cast_weights, is_stale_buffer
+from weightsmith.naming.completeness import check_result
+from weightsmith.naming.loading import KEPT_IN_FLOAT32, find_kept_in_float32
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.source import Source
 from weightsmith.tensors.evaluator import SERIAL, Evaluator
@@ -45,10 +47,15 @@ class Plan:
 
 def make_plan(checkpoint: Checkpoint, output_name: str, options: SaveOptions) -> Plan:
     if options.dtype is not None:
-        checkpoint = replace(checkpoint, tensors=cast_weights(checkpoint.tensors, options.dtype))
+        checkpoint = _cast(checkpoint, options.dtype)
     if options.dtype is not None or not checkpoint.verbatim:
         checkpoint = _with_dtype_in_config(checkpoint)
-    if not output_name.endswith(SINGLE_FILE_SUFFIX):
+    is_single_file = output_name.endswith(SINGLE_FILE_SUFFIX)
+    if _is_for_transformers(checkpoint):
+        # An exact delta restores its target whatever that was, one file has no config, and a trainer has its own code.
+        is_exempt = checkpoint.verbatim or is_single_file or checkpoint.format == "deepspeed"
+        checkpoint = check_result(checkpoint, may_refuse=not is_exempt)
+    if not is_single_file:
         if checkpoint.kind is Kind.WEIGHTS and CONFIG not in checkpoint.files:
             text = (
                 f"the inputs gave no {CONFIG}, which transformers needs; give their folders, not single files, "
@@ -66,6 +73,19 @@ def make_plan(checkpoint: Checkpoint, output_name: str, options: SaveOptions) ->
         raise WeightsmithError("An adapter is of no use without its config, so the output cannot be one file.")
     checkpoint = checkpoint.with_note("not written, since the output is one file", checkpoint.files)
     return Plan(checkpoint, [huggingface.lay_out_alone(checkpoint, output_name)], True, options)
+
+
+def _is_for_transformers(checkpoint: Checkpoint) -> bool:
+    """Tell whether it is a model under transformers' names, which a DeepSpeed result keeps until it is laid out."""
+    return checkpoint.kind is Kind.WEIGHTS and checkpoint.format in ("huggingface", "deepspeed")
+
+
+def _cast(checkpoint: Checkpoint, dtype: DType) -> Checkpoint:
+    tensors = cast_weights(checkpoint.tensors, dtype)
+    changed = [name for name, tensor in checkpoint.tensors.items() if tensor.dtype != tensors[name].dtype]
+    kept = find_kept_in_float32(changed, checkpoint.files.config, dtype) if _is_for_transformers(checkpoint) else []
+    tensors |= cast_weights({name: checkpoint.tensors[name] for name in kept}, FLOAT32)
+    return replace(checkpoint, tensors=tensors).with_note(KEPT_IN_FLOAT32, kept)
 
 
 def count_elements(checkpoint: Checkpoint) -> Counter[DType]:

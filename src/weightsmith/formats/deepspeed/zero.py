@@ -9,7 +9,6 @@ from weightsmith.errors import WeightsmithError, abridge, pluralise
 from weightsmith.formats.containers.contents import are_counts
 from weightsmith.formats.containers.pickles import Opaque
 from weightsmith.formats.deepspeed import saves
-from weightsmith.formats.deepspeed.gaps import compare_with_config
 from weightsmith.kernels.dtypes import FLOAT32
 from weightsmith.naming.roles import find_roles
 from weightsmith.tensors.boxes import Shape
@@ -70,7 +69,12 @@ def _read(save: saves.Save) -> Checkpoint:
 def _to_checkpoint(save: saves.Save, tensors: Mapping[str, Tensor], model: States, optimizer: States) -> Checkpoint:
     if not all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in tensors.items()):
         raise TypeError
-    checkpoint = compare_with_config(saves.with_rows_stated(save.to_checkpoint(tensors), find_roles(tensors).rows))
+    if save.request.layout and any("sequential" in name.split(".")[:2] for name in tensors):
+        raise WeightsmithError(
+            f"{save.label} holds a pipeline's layers in one file, as GPT-NeoX saves them without pipeline parallelism, "
+            "and a layout applies only to layer_*-model_states.pt files. Use GPT-NeoX's convert_neox_to_hf.py."
+        )
+    checkpoint = saves.with_rows_stated(save.to_checkpoint(tensors), find_roles(tensors).rows)
     if _read_stage(model, optimizer) in (2, 3) and model.get("frozen_param_shapes", {}) is None:  # always so below 2
         text = "the save was made with exclude_frozen_parameters, so it lacks any tensor that was frozen"
         return checkpoint.with_warning(text)

@@ -9,6 +9,8 @@ from weightsmith.alignment.fates import Fates
 from weightsmith.alignment.line_up import Column
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, pluralise, refuse
+from weightsmith.kernels.dtypes import FLOAT32, DType
+from weightsmith.naming.loading import KEPT_IN_FLOAT32, find_kept_in_float32
 from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import may_tie
 from weightsmith.operations.methods.blend import Blend
@@ -31,13 +33,33 @@ class Blender:
         self.recipe, self.method, self.tensors = recipe, METHODS[recipe.merge_method], tensors
         self.seed, self.dtype = seed, np.dtype(name) if (name := recipe.out_dtype or recipe.dtype) else None
         self.primary, self.fates = next(iter(tensors)), Fates()
+        self.kept_in_float32: set[str] = set()
 
     def blend(self, result: Checkpoint, placements: Sequence[Placement], excluded: Collection[str]) -> Checkpoint:
         refuse(dict.fromkeys(problem for placement in placements for problem in self._check_roles(placement.group)))
+        self._keep_in_float32(placements)
         built = {placement.name: self._build_tensor(placement, placement.name in excluded) for placement in placements}
         is_in_recipe = all(problem.startswith(f"{self.recipe.merge_method}:") for problem in self.fates.problems)
         result = self.fates.close(result, "" if is_in_recipe else _ADVICE)
         return replace(result, tensors={name: tensor for name, tensor in built.items() if tensor})
+
+    def _keep_in_float32(self, placements: Sequence[Placement]) -> None:
+        if self.dtype is None:
+            return
+        changed = [
+            placement.name
+            for placement in placements
+            for model, name in zip(placement.group.models, placement.names, strict=True)
+            if (tensor := self.tensors[model].get(name)) and tensor.is_float and tensor.dtype != self.dtype
+        ]
+        for name in find_kept_in_float32(dict.fromkeys(changed), self.primary.files.config, self.dtype):
+            self.kept_in_float32.add(name)
+            self.fates.record(KEPT_IN_FLOAT32, name)
+
+    def _choose_dtype(self, name: str, tensor: Tensor) -> DType:
+        if self.dtype is None or not tensor.is_float:
+            return tensor.dtype
+        return FLOAT32 if name in self.kept_in_float32 else self.dtype
 
     def _is_set_apart(self, model: Structure, group: SliceInputs) -> bool:
         return model is group.base and self.method.base is not Base.ORDINARY
@@ -86,7 +108,7 @@ class Blender:
             return None
 
         def copy(tensor: Tensor) -> Tensor:
-            return cast(tensor, self.dtype) if tensor.is_float and self.dtype is not None else tensor
+            return cast(tensor, self._choose_dtype(name, tensor))
 
         def compute() -> Tensor | None:
             if is_head:
@@ -116,7 +138,7 @@ class Blender:
     def _merge(self, placement: Placement, column: Sequence[Tensor]) -> Tensor | None:
         name, group, names, depth, _ = placement
         like, method, roles = column[group.fallback], self.method, self.primary.roles
-        dtype = like.dtype if self.dtype is None else self.dtype
+        dtype = self._choose_dtype(name, like)
         base, models, values = None, [], []
         for (model, _, parameters), source_name, tensor in zip(group.inputs, names, column, strict=True):
             tensor = cast(reshape(tensor, like.shape or (1,)), dtype)

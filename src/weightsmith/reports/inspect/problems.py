@@ -7,16 +7,14 @@ from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import abridge, pluralise
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.history import list_origins
+from weightsmith.naming.completeness import Finding, list_findings, needs_head
 from weightsmith.naming.matching import without_wrappers
 from weightsmith.naming.structure import Structure
-from weightsmith.naming.tying import TIE_SETTING
 from weightsmith.reports.folding import fold_names
 from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG
 from weightsmith.tokenizer.chat import read_chat_template, read_stop_ids
 from weightsmith.tokenizer.editing import read_special_token
 from weightsmith.tokenizer.vocabulary import Vocabulary
-
-_HAS_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def find_problems(stored: Checkpoint, model: Structure, vocabulary: Vocabulary | None) -> Iterator[str]:
@@ -27,19 +25,25 @@ def find_problems(stored: Checkpoint, model: Structure, vocabulary: Vocabulary |
             f"before saving: {abridge(fold_names(empty))}."
         )
     if model.checkpoint.kind is Kind.WEIGHTS:
-        yield from _check_head(model)
-        yield from _check_layers(model)
         yield from _check_rows(model, vocabulary)
         yield from _check_stop_tokens(model, vocabulary)
 
 
+def check_architecture(model: Checkpoint) -> list[Finding]:
+    """Find what a writing command would say of the model, unless ZeRO-3's empty tensors would drown it."""
+    is_gathered = all(tensor.shape != (0,) for tensor in model.tensors.values())
+    is_checked = model.kind is Kind.WEIGHTS and model.format == "huggingface" and is_gathered
+    return list(list_findings(model, guess=True)) if is_checked else []
+
+
+def describe_finding(finding: Finding) -> str:
+    text, names = finding.note.text, abridge(fold_names(finding.note.names))
+    return f"{text if text.startswith(CONFIG) else text[0].upper() + text[1:]}{names and ': '}{names}."
+
+
 def implies_head(model: Structure) -> bool:
     """Tell whether a loader will make a head out of the embedding."""
-    return model.checkpoint.kind is not Kind.ADAPTER and _needs_head(model) and model.ties.implied_head is not None
-
-
-def _needs_head(model: Structure) -> bool:
-    return any(suffix in str(model.files.config.get("architectures")) for suffix in _HAS_HEAD)
+    return model.checkpoint.kind is not Kind.ADAPTER and needs_head(model) and model.ties.implied_head is not None
 
 
 def _check_files(stored: Checkpoint) -> Iterator[str]:
@@ -64,24 +68,8 @@ def _check_files(stored: Checkpoint) -> Iterator[str]:
         )
 
 
-def _check_head(model: Structure) -> Iterator[str]:
-    roles = model.roles
-    if _needs_head(model) and roles.embedding and not roles.head and model.files.setting(TIE_SETTING) is False:
-        yield f"No head is stored and {TIE_SETTING} is false, so the model would load with a random head."
-
-
-def _check_layers(model: Structure) -> Iterator[str]:
-    """Report too few layers. Some models store an extra one, for predicting several tokens."""
-    wanted = model.files.setting("num_hidden_layers") or model.files.setting("n_layer")
-    if type(wanted) is int and model.stacks and (found := max(map(len, model.stacks.values()))) < wanted:
-        yield f"{CONFIG} gives {pluralise(wanted, 'layer')}, and the weights hold {found}."
-
-
 def _check_rows(model: Structure, vocabulary: Vocabulary | None) -> Iterator[str]:
-    rows, stated = model.roles.rows, model.files.setting("vocab_size")
-    # A few architectures give the embedding spare rows, and only the head the stated number.
-    if rows and type(stated) is int and not any(stated in tensor.shape for tensor in model.tensors.values()):
-        yield f"{CONFIG} has vocab_size {stated:,} and the embedding has {rows:,} rows, so it will not load."
+    rows = model.roles.rows
     if rows and vocabulary and (beyond := [text for id, text in sorted(vocabulary.tokens.items()) if id >= rows]):
         yield (
             f"The embedding has {rows:,} rows, so none for {pluralise(len(beyond), 'token')}: {abridge(beyond)}. "

@@ -18,7 +18,7 @@ from weightsmith.naming.roles import find_roles
 from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import USUAL_HEAD
 from weightsmith.reports.folding import fold_names
-from weightsmith.reports.inspect.problems import find_problems, implies_head
+from weightsmith.reports.inspect.problems import check_architecture, describe_finding, find_problems, implies_head
 from weightsmith.reports.inspect.result import Group, Inspection, StopToken
 from weightsmith.sidefiles import SideFiles
 from weightsmith.tensors.tensor import Tensor
@@ -56,6 +56,7 @@ def survey(stored: Checkpoint) -> Inspection:
     files, origin = readable.files, list_origins(stored.history)[0]
     vocabulary = attempt(lambda: read_vocabulary(files))
     ties = _list_ties(stored, structure := Structure(model))
+    findings = check_architecture(model)
     repeats = {name for tie in ties for name in [name for name in tie if name in model.tensors][1:]}
     weights = (t for name, t in model.tensors.items() if name not in repeats and not is_stale_buffer(name, t))
     dtypes: Counter[str] = Counter()
@@ -91,8 +92,12 @@ def survey(stored: Checkpoint) -> Inspection:
             StopToken(id, vocabulary.tokens.get(id) if vocabulary else None) for id in read_stop_ids(files, vocabulary)
         ),
         record=origin.record,
-        notes=model.notes,
-        problems=(*unreadable, *find_problems(stored, structure, vocabulary)),
+        notes=(*model.notes, *(note for note, _ in findings if not note.warning)),
+        problems=(
+            *unreadable,
+            *find_problems(stored, structure, vocabulary),
+            *(describe_finding(finding) for finding in findings if finding.note.warning),
+        ),
     )
 
 
