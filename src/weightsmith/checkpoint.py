@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.history import NO_CHECKS, Note, Origin, SaveChecks, Step, walk_history
+from weightsmith.history import NO_CHECKS, Note, Origin, Renaming, SaveChecks, Step, walk_history
 from weightsmith.sidefiles import SideFiles
 from weightsmith.tensors.tensor import Tensor
 
@@ -84,6 +84,12 @@ class Checkpoint:
 
     def with_warning(self, text: str, names: Iterable[str] | None = None) -> "Checkpoint":
         return self.with_note(text, names, warning=True)
+
+    def with_renaming(self, text: str, pairs: Iterable[tuple[str, str]]) -> "Checkpoint":
+        """Note that tensors have new names, by which the ledger finds the rules that name them later."""
+        listed = tuple(pairs)
+        note = Renaming(text, tuple(dict.fromkeys(old for old, _ in listed)), pairs=listed)
+        return replace(self, notes=(*self.notes, note)) if listed else self
 
     def with_step(
         self,

@@ -19,12 +19,32 @@ class Note:
     warning: bool = False
 
 
+@dataclass(frozen=True)
+class Renaming(Note):
+    """A note on tensors that go by other names from here on."""
+
+    pairs: tuple[tuple[str, str], ...] = ()  # an old name and a new one
+
+
+@dataclass(frozen=True)
+class LedgerEntry:
+    """The files and tensors that had one fate, by one rule, in each of these inputs."""
+
+    inputs: tuple[str, ...]
+    fate: str
+    rule: str | None
+    files: tuple[str, ...]
+    tensors: tuple[str, ...]
+
+
 class SaveChecks(NamedTuple):
-    """What an operation leaves to `save`, because it takes the result's values."""
+    """What an operation leaves to `save`, because it takes the finished result."""
 
     baseline: Mapping[str, Tensor] | None = None  # a result that equals these weights is refused
     baseline_label: str = ""
     findings: tuple[Statistic[tuple[Note, ...]], ...] = ()  # notes that are known only after computing
+    unused_tensors: Mapping[str, str] = {}  # by an input's role, why the result may use only some of them
+    unused_files: Mapping[str, str] = {}
 
 
 NO_CHECKS = SaveChecks()
@@ -37,11 +57,22 @@ class Origin:
     name: str  # a Hub id, or the last part of a path
     commit: str | None = None
     path: Path | None = None
-    weights: tuple[Source, ...] = ()
-    side_files: tuple[Source, ...] = ()
+    weights_by_name: Mapping[str, Source] = field(default_factory=dict)
+    side_files_by_name: Mapping[str, Source] = field(default_factory=dict)
+    tensors: Mapping[str, Tensor] = field(default_factory=dict, repr=False)  # as they are stored
+    files_left_out: Mapping[str, str] = field(default_factory=dict)  # each with its rule
+    tensors_left_out: Mapping[str, str] = field(default_factory=dict)
     record: Mapping[str, Any] = field(default_factory=dict)  # its own weightsmith.json
     format: str = "huggingface"  # the module of `formats` that read it
     checks = NO_CHECKS
+
+    @property
+    def weights(self) -> tuple[Source, ...]:
+        return tuple(self.weights_by_name.values())
+
+    @property
+    def side_files(self) -> tuple[Source, ...]:
+        return tuple(self.side_files_by_name.values())
 
     @property
     def first_origin(self) -> "Origin":

@@ -14,11 +14,14 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 TEMPLATE_FILE = "chat_template.jinja"
-_TEMPLATE_FILES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
-_TOKENIZER_FILE = re.compile(
+TEMPLATE_FILES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
+TOKENIZER_FILE = re.compile(
     r"tokeni[sz](er|ation)[^/]*|vocab\.\w+|merges\.txt|[^/]*\.(model|tiktoken|spm|codes)"
     rf"|{SPECIAL_TOKENS}|{ADDED_TOKENS}"
 )
+LICENCE_FILE = re.compile(r"(licen[sc]e|notice|copying|use_policy)[^/]*", re.IGNORECASE)
+# What makes a sentence-transformers model of a transformers model.
+MODULE_FILE = re.compile(r"modules\.json|(config_sentence_transformers|sentence_\w+_config)\.json|\d+_[A-Za-z]\w*/.+")
 # Where composite models keep the settings of their language model.
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 
@@ -51,7 +54,9 @@ class SideFiles(Mapping[str, Source]):
         return SideFiles({name: file for name, file in self.items() if name not in dropped})
 
     def with_json(self, name: str, contents: Mapping[str, Any]) -> "SideFiles":
-        return self if contents == self.json(name) else self.with_files({name: json_file(name, contents)})
+        if contents == self.json(name):
+            return self
+        return self.with_files({name: json_file(self[name].label if name in self else name, contents)})
 
     def patch(self, name: str, changes: Mapping[str, Any], remove: Iterable[str] = ()) -> "SideFiles":
         """Set and remove top-level keys of a JSON file, if there is such a file."""
@@ -70,11 +75,15 @@ class SideFiles(Mapping[str, Source]):
 
     @property
     def tokenizer(self) -> "SideFiles":
-        return self.without(name for name in self if not _TOKENIZER_FILE.fullmatch(name))
+        return self.without(name for name in self if not TOKENIZER_FILE.fullmatch(name))
 
     @property
     def templates(self) -> "SideFiles":
-        return self.without(name for name in self if not _TEMPLATE_FILES.fullmatch(name))
+        return self.without(name for name in self if not TEMPLATE_FILES.fullmatch(name))
+
+    @property
+    def modules(self) -> "SideFiles":
+        return self.without(name for name in self if not MODULE_FILE.fullmatch(name))
 
     def setting(self, key: str) -> Any:
         """Return the language model's value for a config key, or None."""

@@ -293,8 +293,8 @@ def test_a_well_sealed_but_invalid_delta_is_refused(made, change):
 
 
 def test_a_later_version_asks_for_an_upgrade(made):
-    DELTA.write_bytes(DELTA.read_bytes().replace(b"WSDELTA\1", b"WSDELTA\2", 1))
-    assert "version 2. Upgrade" in refused(*APPLY)
+    DELTA.write_bytes(DELTA.read_bytes().replace(b"WSDELTA\1", b"WSDELTA\3", 1))
+    assert "version 3. Upgrade" in refused(*APPLY)
 
 
 def test_misuse_is_explained(made):

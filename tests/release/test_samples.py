@@ -82,7 +82,8 @@ def test_a_nested_history_is_handed_on():
     inputs = read_record("out")["history"]["inputs"]
     assert inputs["base"]["history"] == earlier and "history" in earlier["inputs"]["base"]
     # The adapter is known by its fingerprint, so merging it a second time gets a warning.
-    assert report.warnings and not ws.merge_adapter("chat", "lora").save("once").warnings
+    assert any("already" in note.text for note in report.warnings)
+    assert not ws.merge_adapter("base", "lora").save("once").warnings
 
 
 @pytest.mark.parametrize("sample", ["pipeline", "custom-pipeline"])

@@ -22,29 +22,29 @@ def stored(path):
     return {name: (tensor["dtype"], tensor["shape"], bytes(tensor["data"])) for name, tensor in tensors}
 
 
-def split(path):
+def split(path, version=1):
     """The payloads, the table's rows and the index."""
     data = Path(path).read_bytes()
     table_size, index_size, checksum, magic = struct.unpack("<QQ16s8s", data[-40:])
     ending = data[-40 - table_size - index_size : -40]
-    assert (data[:12], magic, digest(ending)) == (b"\x89WSDELTA\1\0\0\0", b"\x89WSDELTA", checksum)
+    assert (data[:12], magic, digest(ending)) == (_header(version), b"\x89WSDELTA", checksum)
     rows = list(struct.iter_unpack("<I16s16s16s", ending[:table_size]))
     edges = list(itertools.accumulate((row[0] for row in rows), initial=12))
     assert edges[-1] == len(data) - 40 - len(ending)
     return [data[a:b] for a, b in itertools.pairwise(edges)], rows, json.loads(ending[table_size:])
 
 
-def join(path, payloads, rows, index):
+def join(path, payloads, rows, index, version=1):
     """The inverse of `split`, which mends the payloads' sizes and hashes and the footer."""
     table = b"".join(struct.pack("<I", len(p)) + digest(p) + r[2] + r[3] for p, r in zip(payloads, rows, strict=True))
     text = json.dumps(index).encode()
     footer = struct.pack("<QQ", len(table), len(text)) + digest(table + text) + b"\x89WSDELTA"
-    Path(path).write_bytes(b"\x89WSDELTA\1\0\0\0" + b"".join(payloads) + table + text + footer)
+    Path(path).write_bytes(_header(version) + b"".join(payloads) + table + text + footer)
 
 
-def restore(base, path):
+def restore(base, path, version=1):
     """The tensors in the form of `stored`, and the side files."""
-    payloads, rows, index = split(path)
+    payloads, rows, index = split(path, version)
     chunks, tensors, files = zip(payloads, rows, strict=True), {}, {}
     for entry in index["tensors"]:
         out = np.zeros(entry["shape"], _word(entry["dtype"]))
@@ -58,6 +58,10 @@ def restore(base, path):
         frames = itertools.islice(chunks, len(_boxes([entry["size"]], index["chunk_elements"])))
         files[entry["name"]] = b"".join(zstandard.decompress(payload) for payload, _ in frames)
     return tensors, files
+
+
+def _header(version):
+    return b"\x89WSDELTA" + struct.pack("<I", version)
 
 
 def _word(tag):

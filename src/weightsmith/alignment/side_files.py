@@ -6,8 +6,17 @@ from dataclasses import replace
 from weightsmith.alignment.settings import warn_of_other_config
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.naming.structure import Structure
-from weightsmith.storage.locate import WEIGHTS_SUFFIXES
+from weightsmith.sidefiles import CONFIG, SideFiles
 from weightsmith.tokenizer.vocabulary import Vocabulary, read_vocabulary
+
+_POOLING = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
 
 
 def _list_alike(model: Structure, others: Sequence[Structure]) -> list[Checkpoint]:
@@ -33,8 +42,21 @@ def borrow_tokenizer(models: Sequence[Structure]) -> Checkpoint:
 
 def warn_of_other_settings(result: Checkpoint, primary: Checkpoint, other: Checkpoint) -> Checkpoint:
     """Pass on the other model's notes, and warn where its config differs from the one that the result keeps."""
-    kept, lost = primary.files, other.files
     result = warn_of_other_config(replace(result, notes=(*result.notes, *other.notes)), primary, other)
-    modules = (name for name in kept if name.endswith(WEIGHTS_SUFFIXES) and name in lost)
-    text = f"weights in subfolders differ in {other.name} but are not merged; those of {primary.name} are kept"
-    return result.with_warning(text, (n for n in modules if kept[n].contents() != lost[n].contents()))
+    if (kept := _describe_modules(primary.files)) == (lost := _describe_modules(other.files)) or not lost:
+        return result
+    text = f"the sentence-transformers modules of {primary.name} are kept ({kept or 'none'}), but {other.name} has"
+    return result.with_warning(text, [lost])
+
+
+def _describe_modules(files: SideFiles) -> str:
+    """Name a sentence-transformers model's modules and their pooling, which its versions spell differently."""
+    descriptions = []
+    for folder in sorted({name.partition("/")[0] for name in files.modules if "/" in name}):
+        config = files.json(f"{folder}/{CONFIG}")
+        modes = config.get("pooling_mode") or [_POOLING[key] for key in _POOLING if config.get(key)]
+        activation = str(config.get("activation_function", "")).rpartition(".")[2]
+        details = [*map(str, modes if isinstance(modes, list) else [modes]), activation]
+        if (kind := folder.partition("_")[2]) != "Normalize":  # its folder is often empty, and so not uploaded
+            descriptions.append(" ".join(filter(None, [kind, *details])))
+    return ", ".join(descriptions)

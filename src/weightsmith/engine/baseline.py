@@ -8,7 +8,7 @@ from weightsmith.tensors.statistics import are_equal
 
 def check_something_changes(checkpoint: Checkpoint, evaluator: Evaluator) -> None:
     """Refuse if no weight differs, which the first tile of the smallest changed tensor usually disproves."""
-    baseline, label, _ = checkpoint.history.checks
+    baseline, label, *_ = checkpoint.history.checks
     if not baseline or checkpoint.tensors.keys() - baseline.keys():
         return
     for name, tensor in sorted(checkpoint.tensors.items(), key=lambda item: item[1].size):

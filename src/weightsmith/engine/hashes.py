@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import xxhash
 
-from weightsmith.formats.output import COPY_CHUNK
 from weightsmith.storage.remote import CONNECTIONS
-from weightsmith.storage.source import Source
+from weightsmith.storage.source import COPY_CHUNK, Source
 
 FILE_HASHES = "file_hashes"  # the key in the record
 LARGEST_WHOLE = 64 << 20  # bytes; reading larger files whole would double the time of a job

@@ -7,14 +7,16 @@ from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.engine.options import SaveOptions
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats import huggingface
+from weightsmith.formats.file_roles import is_extra_weights
+from weightsmith.formats.ledger import with_ledger
 from weightsmith.formats.output import OutputFile
 from weightsmith.formats.registry import import_format
-from weightsmith.history import list_origins
+from weightsmith.history import LedgerEntry, list_origins
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from weightsmith.naming.buffers import cast_weights, is_stale_buffer
 from weightsmith.naming.completeness import check_result
 from weightsmith.naming.loading import KEPT_IN_FLOAT32, find_kept_in_float32
-from weightsmith.sidefiles import CONFIG
+from weightsmith.sidefiles import CONFIG, SideFiles
 from weightsmith.storage.source import Source
 from weightsmith.tensors.evaluator import SERIAL, Evaluator
 
@@ -28,6 +30,7 @@ class Plan:
     files: list[OutputFile]
     is_single_file: bool
     options: SaveOptions
+    ledger: tuple[LedgerEntry, ...]
 
     @property
     def size(self) -> int:
@@ -65,14 +68,19 @@ def make_plan(checkpoint: Checkpoint, output_name: str, options: SaveOptions) ->
         if output_name.lower().endswith(_OTHER_FILE_SUFFIXES):
             text = f"the output is a folder, whatever its name suggests; only {SINGLE_FILE_SUFFIX} gives one file"
             checkpoint = checkpoint.with_note(text, warning=True)
+        checkpoint, ledger = with_ledger(checkpoint)
         files = import_format(checkpoint.format).lay_out(checkpoint, options.max_shard_size)
-        return Plan(checkpoint, files, False, options)
+        return Plan(checkpoint, files, False, options, ledger)
     if checkpoint.format != "huggingface":
         raise WeightsmithError(f"This result is a {checkpoint.format} folder, so the output cannot be one file.")
     if checkpoint.kind is Kind.ADAPTER:
         raise WeightsmithError("An adapter is of no use without its config, so the output cannot be one file.")
     checkpoint = checkpoint.with_note("not written, since the output is one file", checkpoint.files)
-    return Plan(checkpoint, [huggingface.lay_out_alone(checkpoint, output_name)], True, options)
+    checkpoint = checkpoint.with_warning(
+        "weights that are left out, since they need a folder as the output", filter(is_extra_weights, checkpoint.files)
+    )
+    checkpoint, ledger = with_ledger(replace(checkpoint, files=SideFiles()))
+    return Plan(checkpoint, [huggingface.lay_out_alone(checkpoint, output_name, ledger)], True, options, ledger)
 
 
 def _is_for_transformers(checkpoint: Checkpoint) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from weightsmith.engine.plan import Plan, count_elements
-from weightsmith.history import Note
+from weightsmith.history import LedgerEntry, Note
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT32
 from weightsmith.tensors.evaluator import Rounding
 
@@ -25,6 +25,7 @@ class Report:
     retained: float | None  # the share of the update that survived rounding, if there was one
     notes: tuple[Note, ...]
     seconds: float
+    ledger: tuple[LedgerEntry, ...] = ()
 
     @property
     def size(self) -> int:
@@ -59,6 +60,7 @@ def make_report(plan: Plan, output: str, sizes: Mapping[str, int], rounding: Rou
         computed=computed,
         copied=len(checkpoint.tensors) - computed,
         retained=retained,
-        notes=checkpoint.notes,
+        notes=tuple(Note(note.text, note.names, note.warning) for note in checkpoint.notes),
         seconds=round(seconds, 3),
+        ledger=plan.ledger,
     )

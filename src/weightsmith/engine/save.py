@@ -167,7 +167,7 @@ def _build_record(
 ) -> OutputFile:
     report = make_report(plan, "", *_sum_receipts(receipts), 0)
     tensors = {"computed": report.computed, "copied": report.copied, "retained": report.retained}
-    record = build_record(plan.checkpoint, evaluator)
+    record = build_record(plan.checkpoint, plan.ledger, evaluator)
     record |= {"tensors": tensors, "files": list(receipts), FILE_HASHES: hashes}
     return CopiedFile(RECORD, json_file(RECORD, record))
 

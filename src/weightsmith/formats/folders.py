@@ -1,17 +1,24 @@
 """What all folder formats share: from weights and companions to a checkpoint."""
 
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.file_roles import list_unused
+from weightsmith.formats.extra_weights import read_extra_weights
+from weightsmith.formats.file_roles import OTHER_WEIGHTS, TOO_LARGE, UNREADABLE, Rule, SortedFiles
 from weightsmith.formats.output import OutputFile
 from weightsmith.formats.record import RECORD, RECORD_KEY, check_record, read_metadata
 from weightsmith.formats.shards import WeightFiles
-from weightsmith.history import Origin
+from weightsmith.history import Note, Origin
 from weightsmith.sidefiles import SideFiles
 from weightsmith.storage.source import Folder, parse_json
+
+MOST_NAMED = 100  # files of one subfolder that are left out; past it the subfolder is named instead
+ALWAYS_COPIED = 64 << 20  # bytes; larger extra weights are copied up to a third of the model's size
 
 
 @dataclass(frozen=True)
@@ -37,31 +44,78 @@ class Format(Protocol):
         """List every file of the folder but the record."""
 
 
-def assemble(request: Request, weights: WeightFiles, files: SideFiles | None, kind: Kind, format: str) -> Checkpoint:
-    """Make a checkpoint of the weights and side files. `files` is None for a weights file that stands alone."""
+def assemble(request: Request, weights: WeightFiles, files: SortedFiles | None, kind: Kind, format: str) -> Checkpoint:
+    """Make a checkpoint of the weights and the other files. `files` is None for a weights file that stands alone."""
     folder = request.folder
     label, name, path = folder.label, folder.name, folder.path
+    record = _read_record(folder, weights, files is None)
     if files is None:
         assert request.entry
         label, name, path = folder.file(request.entry).label, request.entry, path and path / request.entry
+        files = SortedFiles()
     if not weights.tensors:
         raise WeightsmithError(f"{label} holds no tensors. It was probably saved before they were gathered.")
-    record = {}
-    if files is not None and RECORD in folder.names:
-        record = dict(check_record(folder.file(RECORD).json(), folder.file(RECORD).label))
-    elif RECORD_KEY in weights.metadata:
-        where = f"The record in {label}"
-        record = dict(check_record(parse_json(weights.metadata[RECORD_KEY], where), where))
-    side_files = SideFiles() if files is None else files
-    checkpoint = Checkpoint(
+    side_files, left_out = dict(files.side_files), dict(files.left_out)
+    for extra in files.extra_weights:
+        try:
+            if rule := _check_extra_weights(folder, extra, weights, kind):
+                left_out[extra] = rule
+            else:
+                side_files[extra] = folder.file(extra)
+        except (WeightsmithError, OSError):
+            left_out[extra] = UNREADABLE
+    left_out = _collapse_subfolders(left_out)
+    rules = {file: rule.text for file, rule in left_out.items()}
+    return Checkpoint(
         label,
         weights.tensors,
-        side_files.with_files(request.config or {}),
-        Origin(name, folder.commit, path, tuple(weights.sources.values()), tuple(side_files.values()), record),
+        SideFiles(side_files).with_files(request.config or {}),
+        Origin(
+            name, folder.commit, path, weights.sources, side_files, weights.tensors, rules, weights.left_out, record
+        ),
         Kind(record["kind"]) if record and kind is Kind.WEIGHTS else kind,
         format,
         *read_metadata(record),
-        tuple(weights.notes),
+        (*weights.notes, *files.notes, *_note_left_out(name, left_out, {*weights.sources, *side_files})),
     )
-    ignored = [] if files is None else list_unused(folder, {*weights.sources, *files})
-    return checkpoint.with_note(f"ignored in {name}", ignored)
+
+
+def _read_record(folder: Folder, weights: WeightFiles, stands_alone: bool) -> dict[str, Any]:
+    if not stands_alone and RECORD in folder.names:
+        return dict(check_record(folder.file(RECORD).json(), folder.file(RECORD).label))
+    if RECORD_KEY in weights.metadata:
+        where = f"The record in {next(iter(weights.sources.values())).label}"
+        return dict(check_record(parse_json(weights.metadata[RECORD_KEY], where), where))
+    return {}
+
+
+def _check_extra_weights(folder: Folder, name: str, weights: WeightFiles, kind: Kind) -> Rule | None:
+    """Find a reason to take a weights file for another copy of the model, which would be stale in the result."""
+    file = folder.open_in_place(name)
+    if kind is not Kind.ADAPTER and file.size > max(ALWAYS_COPIED, sum(s.size for s in weights.sources.values()) / 3):
+        return TOO_LARGE
+    repeated = weights.tensors.keys() & (read_extra_weights(file) or {}).keys()
+    return OTHER_WEIGHTS if len(repeated) > len(weights.tensors) / 2 else None
+
+
+def _collapse_subfolders(left_out: Mapping[str, Rule]) -> dict[str, Rule]:
+    counts, collapsed = Counter(map(_name_top, left_out)), {}
+    for name, rule in sorted(left_out.items(), key=lambda item: item[1].warning):  # so that a warning wins
+        collapsed[_name_top(name) if counts[_name_top(name)] > MOST_NAMED else name] = rule
+    return dict(sorted(collapsed.items()))
+
+
+def _name_top(name: str) -> str:
+    return re.sub(r"/.*", "/", name, flags=re.DOTALL)
+
+
+def _note_left_out(model: str, left_out: Mapping[str, Rule], used: Collection[str]) -> list[Note]:
+    """Warn of the files that need attention, and list the other visible entries at the top of the folder."""
+    warned = defaultdict(list)
+    for name, rule in left_out.items():
+        if rule.warning:
+            warned[rule.text].append(name)
+    quiet = {_name_top(name) for name, rule in left_out.items() if not (rule.warning or name.startswith("."))}
+    ignored = Note(f"ignored in {model}", tuple(sorted(quiet - set(map(_name_top, used)) - {RECORD})))
+    notes = [ignored, *(Note(f"left out of {model} ({text})", tuple(names), True) for text, names in warned.items())]
+    return [note for note in notes if note.names]

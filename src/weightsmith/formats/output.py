@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from weightsmith.storage.sink import Sink
-from weightsmith.storage.source import Source
+from weightsmith.storage.source import COPY_CHUNK, Source
 from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.tensor import Tensor
-
-COPY_CHUNK = 1 << 20
 
 
 class OutputFile(Protocol):

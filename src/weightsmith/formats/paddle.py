@@ -11,7 +11,7 @@ from weightsmith.formats.containers import pdparams
 from weightsmith.formats.containers.contents import Contents
 from weightsmith.formats.containers.detect import describe_impostor, read_weights_file
 from weightsmith.formats.containers.safetensors import SafetensorsFile
-from weightsmith.formats.file_roles import read_side_files
+from weightsmith.formats.file_roles import sort_files
 from weightsmith.formats.folders import Request, assemble
 from weightsmith.formats.output import OutputFile
 from weightsmith.formats.shards import INDEX, find_entry, read_weights, strip_shard_number
@@ -82,7 +82,7 @@ def read(request: Request) -> Checkpoint:
         )
     is_adapter = whole_name in ADAPTER_FILES or any(map(_ADAPTER_TENSOR.fullmatch, weights.tensors))
     stands_alone = request.entry is not None and whole_name not in usual and not is_adapter
-    files = None if stands_alone else read_side_files(folder, also=ADAPTER_CONFIGS if is_adapter else ())
+    files = None if stands_alone else sort_files(folder, weights.sources, ADAPTER_CONFIGS if is_adapter else ())
     return assemble(request, weights, files, Kind.ADAPTER if is_adapter else Kind.WEIGHTS, FORMAT)
 
 

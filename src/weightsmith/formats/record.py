@@ -1,7 +1,7 @@
 """weightsmith.json: how a folder was made. docs/formats.md specifies it."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import xxhash
 from weightsmith.checkpoint import Checkpoint, DeltaInfo, Kind, PipelineInfo
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.ancestors import fold_history, get_ancestors
-from weightsmith.history import Origin, Step, walk_history
+from weightsmith.history import LedgerEntry, Origin, Step, walk_history
 from weightsmith.storage.source import Source
 from weightsmith.tensors.evaluator import SERIAL, Evaluator
 from weightsmith.tensors.graph import Statistic
@@ -22,14 +22,17 @@ FORMAT_VERSION = 1
 SAMPLES, SAMPLE_SIZE = 16, 4096
 
 
-def build_record(checkpoint: Checkpoint, evaluator: Evaluator = SERIAL) -> dict[str, Any]:
+def build_record(
+    checkpoint: Checkpoint, ledger: Sequence[LedgerEntry], evaluator: Evaluator = SERIAL
+) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "weightsmith_version": __version__,
         "kind": checkpoint.kind.value,
         "metadata": _build_metadata(checkpoint, evaluator),
         **describe_history(checkpoint.history, evaluator),
-        "notes": [asdict(note) for note in checkpoint.notes],
+        "notes": [{"text": note.text, "names": note.names, "warning": note.warning} for note in checkpoint.notes],
+        "ledger": [vars(entry) for entry in ledger],
     }
 
 

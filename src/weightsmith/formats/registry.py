@@ -7,13 +7,13 @@ from typing import cast
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.file_roles import read_side_files, to_plain_utf8
+from weightsmith.formats.file_roles import sort_files, to_plain_utf8
 from weightsmith.formats.folders import Format, Request
 from weightsmith.formats.quantised import dequantise
 from weightsmith.history import Origin, list_origins
 from weightsmith.naming.matching import without_wrappers
 from weightsmith.naming.tying import without_shared_head
-from weightsmith.sidefiles import CONFIG, TOKENIZER_CONFIG
+from weightsmith.sidefiles import CONFIG, TOKENIZER_CONFIG, SideFiles
 from weightsmith.storage.locate import locate
 from weightsmith.tokenizer.vocabulary import VOCABULARY_FILES
 
@@ -53,9 +53,11 @@ def open_side_files(location: Location) -> Checkpoint:
     folder, entry = locate(location)
     if entry not in (None, CONFIG, TOKENIZER_CONFIG, *VOCABULARY_FILES):
         raise WeightsmithError(f"{location} is one file. Give a folder whose files have their usual names.")
-    files = to_plain_utf8(read_side_files(folder))
-    origin = Origin(folder.name, folder.commit, folder.path, side_files=tuple(files.values()))
-    return Checkpoint(folder.label, {}, files, origin)
+    found = sort_files(folder)
+    files = to_plain_utf8(SideFiles(found.side_files))
+    rules = dict.fromkeys([*found.extra_weights, *found.left_out], "only the config and tokenizer were asked for")
+    origin = Origin(folder.name, folder.commit, folder.path, side_files_by_name=files, files_left_out=rules)
+    return Checkpoint(folder.label, {}, files, origin, notes=tuple(found.notes))
 
 
 def normalise_checkpoint(stored: Checkpoint) -> Checkpoint:

@@ -24,6 +24,7 @@ class WeightFiles:
     sources: dict[str, Source] = field(default_factory=dict)  # by file name, the index included
     metadata: dict[str, str] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # entries of the files, each with its rule
 
 
 def strip_shard_number(name: str) -> str:
@@ -52,11 +53,16 @@ def find_entry(folder: Folder, usual_names: Sequence[str]) -> str:
     raise WeightsmithError(f"{folder.label} holds no weights. {_advise(folder)}".strip())
 
 
+def point_to_subfolders(folder: Folder, suffixes: tuple[str, ...] = WEIGHTS_SUFFIXES) -> str:
+    """Advise naming a subfolder that has such files, such as a checkpoint, if there is one."""
+    inner = {name.rpartition("/")[0] for name in folder.names if name.endswith(suffixes)} - {""}
+    latest_first = sorted(inner, key=lambda name: (len(name), name), reverse=True)
+    return f"There are weights in folders inside it, so name one of those: {abridge(latest_first)}." if inner else ""
+
+
 def _advise(folder: Folder) -> str:
-    inner = {name.rpartition("/")[0] for name in folder.names if name.endswith(WEIGHTS_SUFFIXES)} - {""}
-    if inner:
-        latest_first = sorted(inner, key=lambda name: (len(name), name), reverse=True)
-        return f"There are weights in folders inside it, so name one of those: {abridge(latest_first)}."
+    if advice := point_to_subfolders(folder):
+        return advice
     if foreign := [name for name in folder.names if name.endswith((".gguf", ".onnx", ".h5", ".msgpack"))]:
         return f"weightsmith does not read {abridge(foreign)}; use the model's safetensors release."
     return "It needs a model.safetensors or a pytorch_model.bin, whole or in shards."
@@ -82,9 +88,14 @@ def read_weights(folder: Folder, entry: str, read_file: Callable[[Source], Conte
         weights.tensors |= {key: contents.tensors[key] for key in contents.tensors if weight_map.get(key, name) == name}
         weights.metadata |= contents.metadata
         limits.TENSORS.check(len(weights.tensors), folder.label)
-        for text, names in (("copies that the index places elsewhere", stale), ("not weights", contents.ignored)):
+        for text, names, warning in (
+            ("copies that the index places elsewhere", stale, False),
+            ("not weights", contents.ignored, False),
+            ("these are not plain tensors of the model, but may hold weights", contents.unread, True),
+        ):
+            weights.left_out |= dict.fromkeys(names, text)
             if names:
-                weights.notes.append(Note(f"ignored in {folder.name}/{name} ({text})", tuple(names)))
+                weights.notes.append(Note(f"ignored in {folder.name}/{name} ({text})", tuple(names), warning))
     if lost := [f"{key} in {name}" for key, name in weight_map.items() if key not in weights.tensors]:
         raise WeightsmithError(
             f"{weights.sources[entry].label} lists tensors that its shards lack: {abridge(lost)}. "

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import product
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
@@ -32,7 +33,7 @@ def without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def rename_tensors(checkpoint: Checkpoint, names: Mapping[str, str], rule: str) -> Checkpoint:
-    changed = [old for old, new in names.items() if old != new]
+    changed = [(old, new) for old, new in names.items() if old != new]
     if not changed:
         return checkpoint
     tensors = {names.get(name, name): tensor for name, tensor in checkpoint.tensors.items()}
@@ -40,7 +41,7 @@ def rename_tensors(checkpoint: Checkpoint, names: Mapping[str, str], rule: str) 
         counts = Counter(names.get(name, name) for name in checkpoint.tensors)
         twice = abridge(name for name, count in counts.items() if count > 1)
         raise WeightsmithError(f"{checkpoint.label} holds two tensors for each of these names: {twice}.")
-    return replace(checkpoint, tensors=tensors).with_note(rule, changed)
+    return replace(checkpoint, tensors=tensors).with_renaming(rule, changed)
 
 
 def find_prefix_change(old: str, new: str) -> PrefixChange | None:
@@ -59,6 +60,7 @@ def match_names(model: Checkpoint, reference: Checkpoint) -> Checkpoint:
     Tensors are paired by their stored names, then by their names in transformers, and heads by their role.
     """
     tensors, wanted = dict(model.tensors), reference.tensors
+    renamed: list[tuple[str, str]] = []
     may_transpose = any(may_store_transposed(Architecture(side.files.config)) for side in (model, reference))
     is_transposed = find_orientations(tensors) if may_transpose else {}
     for model_config, reference_config in (({}, {}), (model.files.config, reference.files.config)):
@@ -74,6 +76,7 @@ def match_names(model: Checkpoint, reference: Checkpoint) -> Checkpoint:
                     tensor = swap_last_axes(tensor)
                 if len(target.names) == 1 or tensor.shape == target.gather(wanted).shape:
                     tensors |= {stored: share(tensor) for stored, share in target.scatter(wanted)}
+                    renamed += product(source.names, target.names)
                     for stored in source.names:
                         del tensors[stored]
     unmatched = {name: tensors[name] for name in tensors.keys() - wanted.keys()}
@@ -82,11 +85,12 @@ def match_names(model: Checkpoint, reference: Checkpoint) -> Checkpoint:
         loaded = structure.loaded_tensors if structure.architecture.is_known else wanted
         if (name := Structure(replace(reference, tensors=loaded)).ties.head or head) not in tensors:
             tensors[name] = tensors.pop(head)
+            renamed.append((head, name))
     found, needed = (find_orientations(side) if may_transpose else {} for side in (tensors, wanted))
     turned = {name: swap_last_axes(tensors[name]) for name in found if found[name] != needed.get(name, found[name])}
-    matched = sorted(model.tensors.keys() - tensors.keys())
+    matched = sorted(pair for pair in renamed if pair[0] not in tensors)
     result = replace(model, tensors=tensors | turned)
-    result = result.with_note(f"names in {model.name} matched to {reference.name}", matched)
+    result = result.with_renaming(f"names in {model.name} matched to {reference.name}", matched)
     return result.with_note(f"experts in {model.name} transposed to match {reference.name}", turned)
 
 

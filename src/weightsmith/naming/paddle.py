@@ -56,6 +56,11 @@ def count_heads(model: Checkpoint) -> tuple[int, int]:
     return heads, groups
 
 
+def regroup_name(name: str) -> list[str]:
+    """Name the parts of a fused tensor, or the fused tensor that would hold this one."""
+    return [new for fusion in FUSIONS for new in (*fusion.name_parts(name), fusion.name_fused(name)) if new]
+
+
 def select_fused(names: Iterable[str]) -> set[str]:
     return {name for name in names if any(fusion.name_parts(name) for fusion in FUSIONS)}
 

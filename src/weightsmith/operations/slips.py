@@ -1,13 +1,20 @@
 """Inputs that are valid but probably not meant. They get a warning, and the job runs as given."""
 
 from collections.abc import Iterable
-from typing import Any
+from weakref import WeakKeyDictionary
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.formats.ancestors import get_ancestors, list_entries
-from weightsmith.formats.record import describe_history
+from weightsmith.formats.record import fingerprint
+from weightsmith.history import Origin, Step
+from weightsmith.tensors.evaluator import SERIAL
+from weightsmith.tensors.graph import walk
 
 LARGEST_USUAL_FACTOR = 5  # of a task vector or an adapter
+
+_IDENTITIES = ("fingerprint", "commit")
+# Remembered, so that a loop does not go over its whole history at each step.
+_ancestors: WeakKeyDictionary[Step | Origin, frozenset[str]] = WeakKeyDictionary()
 
 
 def warn_of_large_values(result: Checkpoint, values: Iterable[tuple[str, float, float]]) -> Checkpoint:
@@ -18,13 +25,24 @@ def warn_of_large_values(result: Checkpoint, values: Iterable[tuple[str, float, 
 
 def is_made_from(model: Checkpoint, source: Checkpoint) -> bool:
     """Tell whether the model's record shows the source among the inputs of any step that led to it."""
+    ancestors = _identify_ancestors(model.history)
+    return isinstance(source.history, Origin) and bool(ancestors) and _identify(source.history) in ancestors
 
-    def identify(entry: Any) -> Any:
-        return entry.get("fingerprint") or entry.get("commit") if isinstance(entry, dict) else None
 
-    record = describe_history(model.history)
-    entries = (
-        entry for entry in list_entries(record["history"], get_ancestors(record)) if entry is not record["history"]
-    )
-    ancestors = [identity for identity in map(identify, entries) if identity]
-    return bool(ancestors) and identify(describe_history(source.history)["history"]) in ancestors
+def _identify_ancestors(history: Step | Origin) -> frozenset[str]:
+    def list_unknown_inputs(step: Step | Origin) -> Iterable[Step | Origin]:
+        return step.inputs.values() if isinstance(step, Step) and step not in _ancestors else ()
+
+    found: set[str] = set()
+    for step in walk(history, list_unknown_inputs):
+        found |= _ancestors.get(step, frozenset())
+        if isinstance(step, Origin):
+            entries = list_entries(step.record.get("history"), get_ancestors(step.record))
+            found |= {str(e[key]) for e in entries if isinstance(e, dict) for key in _IDENTITIES if e.get(key)}
+            found |= set() if step is history else {_identify(step)}
+    _ancestors[history] = frozenset(found)
+    return _ancestors[history]
+
+
+def _identify(origin: Origin) -> str:
+    return origin.commit or fingerprint(origin, SERIAL)

@@ -93,6 +93,9 @@ class HubFolder(Folder):
             cached = _ask_hub(lambda: hub.hf_hub_download(repository, path, revision=self.commit), f"fetching {label}")
             return _open_cached(label, cached, self._make_url(name))
 
+    def open_in_place(self, name: str) -> Source:
+        return self._streamed(name)
+
     def _open_in_place(self, name: str, cancelled: Event) -> Source:
         label = f"{self.label}/{name}"
         if (self.path / name).is_file():

@@ -3,6 +3,7 @@
 import io
 import mmap
 import os
+import stat
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -74,6 +75,8 @@ def open_local_file(path: str | os.PathLike[str]) -> LocalFile:
     except OSError as error:
         reason = "it links to a file that is gone" if os.path.islink(path) else error.strerror
         raise WeightsmithError(f"Cannot read {os.fspath(path)}: {reason}.") from None
+    if stat.S_ISFIFO(status.st_mode):  # opening it would wait for a writer
+        raise WeightsmithError(f"Cannot read {os.fspath(path)}: it is a pipe. Save its contents to a file first.")
     return LocalFile(os.fspath(path), status.st_size, os.path.realpath(path), status.st_mtime_ns)
 
 
@@ -92,6 +95,14 @@ class LocalFolder(Folder):
     def file(self, name: str) -> LocalFile:
         return open_local_file(Path(self.label, name))
 
+    def is_special(self, name: str) -> bool:
+        return os.path.exists(self.path / name) and not os.path.isfile(self.path / name)
+
+    def find_outside_target(self, name: str) -> Path | None:
+        target = Path(os.path.realpath(self.path / name))
+        is_cached = any(part.startswith("models--") for part in target.parts)
+        return None if is_cached or target.is_relative_to(self.path) else target
+
 
 def _walk(folder: Path, depth: int) -> list[str]:
     names = []
@@ -99,6 +110,8 @@ def _walk(folder: Path, depth: int) -> list[str]:
         for entry in entries:
             if not entry.is_dir():
                 names.append(entry.name)
-            elif depth and not entry.name.startswith(".") and os.access(entry, os.R_OK):
-                names += [f"{entry.name}/{name}" for name in _walk(Path(entry), depth - 1)]
+                continue
+            is_listed = depth and not entry.name.startswith(".") and os.access(entry, os.R_OK)
+            inner = _walk(Path(entry), depth - 1) if is_listed else [""]
+            names += [f"{entry.name}/{name}" for name in inner]
     return names

@@ -16,6 +16,8 @@ from weightsmith.errors import WeightsmithError
 
 Bytes = NDArray[np.uint8]
 
+COPY_CHUNK = 1 << 20
+
 
 class InputChangedError(WeightsmithError):
     """An input changed while it was in use, so whatever has been computed from it may be wrong."""
@@ -73,7 +75,7 @@ class MemoryFile(Source):
 
 
 class Folder(ABC):
-    """Files by relative name, with `/` between the parts."""
+    """Files by relative name, with `/` between the parts. A subfolder that is not listed ends in `/`."""
 
     label: str  # as the user wrote it, for errors
     name: str  # with no local path in it, for records that get uploaded
@@ -83,6 +85,23 @@ class Folder(ABC):
 
     @abstractmethod
     def file(self, name: str) -> Source: ...
+
+    def open_in_place(self, name: str) -> Source:
+        """Open a file for its size and header, without downloading it."""
+        return self.file(name)
+
+    def is_special(self, name: str) -> bool:
+        """Tell whether an entry is a pipe, a socket or a device."""
+        return False
+
+    def find_outside_target(self, name: str) -> Path | None:
+        """Find the file that an entry links to, if that lies outside the folder and outside any Hub cache."""
+        return None
+
+
+def have_equal_bytes(a: Source, b: Source) -> bool:
+    spans = ((start, min(COPY_CHUNK, a.size - start)) for start in range(0, a.size, COPY_CHUNK))
+    return a == b or (a.size == b.size and all(np.array_equal(a.read(*span), b.read(*span)) for span in spans))
 
 
 def memory_file(label: str, data: bytes) -> MemoryFile:

@@ -16,6 +16,7 @@ class Contents:
     tensors: dict[str, Tensor]
     metadata: dict[str, str] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)  # entries that are not weights
+    unread: list[str] = field(default_factory=list)  # entries that are not plain tensors, but may hold weights
 
 
 def make_damage_error(source: Source, problem: str) -> WeightsmithError:

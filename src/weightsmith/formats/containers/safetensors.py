@@ -38,6 +38,7 @@ DTYPES = {
 }
 TAGS = {dtype: tag for tag, dtype in DTYPES.items()}
 METADATA = "__metadata__"
+PYTORCH = {"format": "pt"}  # transformers 4 refuses a file without this metadata
 
 
 def read(source: Source) -> Contents:

@@ -1,5 +1,6 @@
 """Files from `torch.save`, in the zip and the legacy container, without torch."""
 
+import re
 import struct
 import zipfile
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from weightsmith.formats.containers.contents import (
     make_damage_error,
     make_length_error,
 )
-from weightsmith.formats.containers.pickles import Global, Opaque
+from weightsmith.formats.containers.pickles import Blob, Global, Opaque
 from weightsmith.formats.containers.safetensors import TAGS
 from weightsmith.kernels.dtypes import DType
 from weightsmith.storage.reader import open_reader
@@ -48,6 +49,8 @@ STORAGE_DTYPES = {
 } | {"torch.storage.UntypedStorage": np.dtype("uint8")}
 _NAMED_DTYPES = {f"torch.{dtype.name}": dtype for dtype in TAGS}
 _WRAPPERS = ("state_dict", "model_state_dict", "module", "model")
+_TRAINING_STATE = re.compile(r"optim|schedul|scaler|rng|random|loss|callbacks|loops")
+_GATHER = "They are one rank's shards of distributed tensors. Gather each with `.full_tensor()`, and save again."
 
 
 @dataclass(frozen=True)
@@ -59,24 +62,34 @@ class _Storage:
 
 def read(source: Source) -> Contents:
     """Read the state dict in the file, taken out of any wrapper."""
-    value, ignored = load(source), []
+    value = load(source)
+    beside: dict[str, Any] = {}
     for _ in range(limits.PICKLE_NESTING.most):
         wrapper = isinstance(value, dict) and next((k for k in _WRAPPERS if isinstance(value.get(k), dict)), None)
         if not wrapper:
             break
-        ignored += [key for key in value if key != wrapper and isinstance(key, str)]
+        beside |= {key: entry for key, entry in value.items() if key != wrapper and isinstance(key, str)}
         value = value[wrapper]
     entries = value if isinstance(value, dict) else {None: value}
     tensors: dict[str, Tensor] = {k: v for k, v in entries.items() if isinstance(k, str) and isinstance(v, Tensor)}
     limits.TENSORS.check(len(tensors), source.label)
     others = {key: entry for key, entry in entries.items() if key not in tensors}
     names = [key for key in others if isinstance(key, str)]
-    if any(isinstance(inner, Tensor | _Storage) for inner in pickles.walk(others, source)):
+    inside = list(pickles.walk(others, source))
+    if any(isinstance(inner, Tensor | _Storage) for inner in inside):
+        is_sharded = any(_name_type(inner).startswith("torch.distributed.") for inner in inside)
         raise WeightsmithError(
             f"{source.label} keeps tensors inside other objects ({abridge(names) or _name_type(value)}), "
-            "so it is not a plain state dict. Save `model.state_dict()` instead."
+            f"so it is not a plain state dict. {_GATHER if is_sharded else 'Save `model.state_dict()` instead.'}"
         )
-    return Contents(tensors, ignored=ignored + names)
+    candidates = {key: entry for key, entry in beside.items() if not _TRAINING_STATE.search(key)}
+    unread = [key for key, entry in candidates.items() if _may_hold(entry, Tensor, source)]
+    unread += [key for key in names if _may_hold(others[key], Opaque | Blob | float, source)]
+    return Contents(tensors, ignored=[key for key in (*beside, *names) if key not in unread], unread=unread)
+
+
+def _may_hold(value: Any, kind: Any, source: Source) -> bool:
+    return any(isinstance(inner, kind) for inner in pickles.walk(value, source))
 
 
 def _name_type(value: Any) -> str:
@@ -187,9 +200,9 @@ def _unpickle(file: Any, source: Source, locate: Callable[[str, int], tuple[int,
             "The model was saved while offloaded or before it was loaded."
         )
 
-    def with_attributes(maker: Global, kind: Any, arguments: Any, _attributes: Any) -> Any:
+    def with_attributes(maker: Global, kind: Any, arguments: Any, attributes: Any) -> Any:
         if kind not in (Global("torch.Tensor"), Global("torch.nn.parameter.Parameter")):
-            return Opaque(kind, arguments)  # a subclass, whose storage need not hold its values
+            return Opaque(kind, arguments, attributes)  # a subclass, whose storage need not hold its values
         return rebuilders[maker.name](*arguments)
 
     rebuilders: dict[str, Callable[..., Any]] = {

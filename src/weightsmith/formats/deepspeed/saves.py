@@ -10,7 +10,7 @@ from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.containers import torch_file
 from weightsmith.formats.containers.contents import make_damage_error
 from weightsmith.formats.containers.detect import describe_impostor
-from weightsmith.formats.file_roles import read_side_files
+from weightsmith.formats.file_roles import sort_files
 from weightsmith.formats.folders import Request, assemble
 from weightsmith.formats.shards import WeightFiles
 from weightsmith.limits import Limit
@@ -86,15 +86,17 @@ class Save:
         folder = self.request.folder
         if self.tag and LATEST in folder.names:
             self._used[LATEST] = folder.file(LATEST)
-        files = read_side_files(folder if self.tag else _find_config_folder(folder))
+        files = sort_files(folder, self._used)
+        if not self.tag and (parent := _find_config_folder(folder)):
+            files.side_files |= sort_files(parent).side_files
         return assemble(self.request, WeightFiles(dict(tensors), self._used), files, Kind.WEIGHTS, "huggingface")
 
 
-def _find_config_folder(folder: Folder) -> Folder:
-    """Find where the config of a tag's own folder lies."""
+def _find_config_folder(folder: Folder) -> Folder | None:
+    """Find the folder above a tag's own, if the config lies there."""
     if CONFIG not in folder.names and folder.path and (folder.path.parent / LATEST).is_file():
         return LocalFolder(folder.path.parent)
-    return folder
+    return None
 
 
 def find_save(request: Request) -> Save:

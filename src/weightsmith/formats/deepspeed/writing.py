@@ -4,6 +4,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.torch_writer import TorchFile
 from weightsmith.formats.deepspeed.saves import LATEST, name_layer_file, name_rank_file
+from weightsmith.formats.extra_weights import lay_out_side_files
 from weightsmith.formats.output import CopiedFile, OutputFile
 from weightsmith.naming.pipeline_layouts.entries import place_tensors
 from weightsmith.naming.pipeline_layouts.schema import choose_layout
@@ -23,6 +24,6 @@ def lay_out_pipeline(checkpoint: Checkpoint) -> list[OutputFile]:
     return [
         *(TorchFile(f"{TAG}/{name_layer_file(*place)}", tensors) for place, tensors in layers.items()),
         *(TorchFile(f"{TAG}/{name_rank_file(rank)}", states) for rank in range(ranks)),
-        *(CopiedFile(name, source) for name, source in checkpoint.files.items()),
+        *lay_out_side_files(checkpoint.files),
         CopiedFile(LATEST, memory_file(LATEST, TAG.encode())),
     ]

@@ -16,6 +16,7 @@ from weightsmith.formats.containers.detect import describe_impostor
 from weightsmith.formats.containers.safetensors import DTYPES, METADATA
 from weightsmith.formats.delta import MAGIC, SUFFIX, schema
 from weightsmith.formats.delta.paths import check_side_files
+from weightsmith.formats.file_roles import Rule, SortedFiles
 from weightsmith.formats.folders import Request, assemble
 from weightsmith.formats.shards import SHARD, read_weights
 from weightsmith.sidefiles import SideFiles
@@ -94,6 +95,7 @@ class Part:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._table, self.index, end = _read_ending(source)
+        self.version: int = schema.HEADER.unpack(source.head(schema.HEADER.size))[1]
         self._offset, self._row = schema.HEADER.size, 0
         self.tensors = [item for entry in self.index.tensors for item in self._read_tensor(entry)]
         self.files = [(entry.name, self._read_file(entry)) for entry in self.index.files]
@@ -137,7 +139,7 @@ def _read_ending(source: Source) -> tuple[bytes, schema.Index, int]:
     cut_short = WeightsmithError(f"{source.label} is cut short, or its end is damaged. Download or copy it again.")
     if footer < schema.HEADER.size:
         raise cut_short
-    if (version := schema.HEADER.unpack_from(head)[1]) != schema.VERSION:
+    if (version := schema.HEADER.unpack_from(head)[1]) not in schema.VERSIONS:
         raise WeightsmithError(
             f"{source.label} has format version {version}. Upgrade weightsmith; if that fails, the file is damaged."
         )
@@ -162,10 +164,13 @@ def read(request: Request) -> Checkpoint:
         return Contents(dict(parts[-1].tensors))
 
     weights = read_weights(folder, request.entry or _find_entry(folder), read_part)
-    checkpoint = assemble(request, weights, None if request.entry else SideFiles(), Kind.EXACT_DELTA, "delta")
+    others = {name: Rule("not part of the delta") for name in folder.names if name not in weights.sources}
+    checkpoint = assemble(
+        request, weights, None if request.entry else SortedFiles(left_out=others), Kind.EXACT_DELTA, "delta"
+    )
     _check_parts(parts, checkpoint.label)
     files = [file for part in parts for file in part.files]
-    check_side_files([name for name, _ in files], checkpoint.label)
+    check_side_files([name for name, _ in files], checkpoint.label, min(part.version for part in parts))
     info = DeltaInfo(base=parts[0].index.base, layout=parts[0].index.layout)
     return replace(checkpoint, files=SideFiles(dict(files)), delta=info, verbatim=True)
 

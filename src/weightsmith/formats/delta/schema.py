@@ -10,7 +10,7 @@ from weightsmith import limits
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.safetensors import DTYPES
 
-VERSION = 1
+VERSIONS = (1, 2)
 HEADER = struct.Struct("<8sI")  # magic, version
 ROW = struct.Struct("<I16s16s16s")  # a chunk: its payload's size, and the hashes of payload, base and target
 FOOTER = struct.Struct("<QQ16s8s")  # the sizes of the table and of the index, the hash of both, magic

@@ -11,7 +11,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.safetensors import TAGS
 from weightsmith.formats.delta import MAGIC, STEM, SUFFIX, schema
-from weightsmith.formats.delta.paths import check_side_files
+from weightsmith.formats.delta.paths import check_side_files, choose_version
 from weightsmith.formats.output import OutputFile, sort_naturally, split_into_shards
 from weightsmith.formats.record import describe_history
 from weightsmith.storage.sink import Sink
@@ -27,6 +27,7 @@ SIDE_FILE_LEVEL = 6
 @dataclass(frozen=True)
 class DeltaFile:
     name: str
+    version: int
     index: bytes = field(repr=False)
     chunk_elements: int
     tensors: Mapping[str, ExactDelta]  # in the order of the index, as the side files are
@@ -42,7 +43,7 @@ class DeltaFile:
         return schema.bound_payload(data) + overhead + len(self.index)
 
     def write(self, sink: Sink, evaluator: Evaluator) -> None:
-        sink.write(schema.HEADER.pack(MAGIC, schema.VERSION))
+        sink.write(schema.HEADER.pack(MAGIC, self.version))
         table = bytearray()
         for payload, base_hash, target_hash in self._encode_chunks(evaluator.uncounted):
             sink.write(payload)
@@ -70,7 +71,8 @@ class DeltaFile:
 
 
 def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
-    check_side_files(checkpoint.files, checkpoint.label)
+    version = choose_version(checkpoint.files)
+    check_side_files(checkpoint.files, checkpoint.label, version)
     names: dict[ExactDelta, list[str]] = {}
     for name, tensor in sort_naturally(checkpoint.tensors).items():
         if not isinstance(tensor, ExactDelta):
@@ -98,7 +100,7 @@ def lay_out(checkpoint: Checkpoint, max_shard_size: int) -> list[OutputFile]:
         )
         numbering = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
         text = json.dumps(index.model_dump(), separators=(",", ":")).encode()
-        return DeltaFile(STEM + numbering + SUFFIX, text, index.chunk_elements, tensors, files)
+        return DeltaFile(STEM + numbering + SUFFIX, version, text, index.chunk_elements, tensors, files)
 
     return [make_part(number, {name: unique[name] for name in group}) for number, group in enumerate(groups, 1)]
 

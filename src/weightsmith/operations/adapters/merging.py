@@ -11,6 +11,7 @@ from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError, abridge, refuse
 from weightsmith.history import Note, SaveChecks
 from weightsmith.naming.tying import may_tie, resolve_weight_tying
+from weightsmith.operations.adapters.companions import Companions, with_companions
 from weightsmith.operations.adapters.dialects import AdapterOptions, import_dialect
 from weightsmith.operations.adapters.edits import Edit, Lowered, Patch
 from weightsmith.operations.adapters.rows import resize_to_adapters, with_rows_for_all_tokens
@@ -37,9 +38,10 @@ def merge_adapters(
         )
     ignored = _check_unknown_options(adapters, options.ignore_options)
     trained = import_dialect(adapters[0]).as_trained(base.expect(Kind.WEIGHTS), adapters[0], options.qlora)
+    companions = [Companions(adapter, trained) for adapter in adapters]
     lowered = [
         Lowered(adapter, weight, import_dialect(adapter).lower(adapter, trained, options))
-        for adapter, weight in zip(adapters, weights, strict=True)
+        for adapter, weight in zip((one.adapter for one in companions), weights, strict=True)
     ]
     _check_each_does_something(trained, lowered)
     if not (active := [one for one in lowered if one.weight]):
@@ -47,6 +49,7 @@ def merge_adapters(
     result = with_tokenizer_of(_apply_patches(trained, active), base, [(one.adapter, one.weight) for one in active])
     result = with_rows_for_all_tokens(result, base)
     result = with_settings_of(result, [one.adapter for one in active if one.weight > 0])
+    result = with_companions(result, [pair for pair in zip(companions, weights, strict=True) if pair[1]])
     inputs = {"base": base} | {f"adapter{i}" if i > 1 else "adapter": a for i, a in enumerate(adapters, 1)}
     repeated = (adapter.name for adapter in adapters if is_made_from(base, adapter))
     result = result.with_warning(f"{base.name} has these adapters merged into it already", repeated)
@@ -55,7 +58,8 @@ def merge_adapters(
     rare = {"ignore_options": list(options.ignore_options), "expert_layout": options.expert_layout}
     parameters |= {key: value for key, value in rare.items() if value}
     result = replace(result, notes=(*result.notes, *ignored))
-    checks = SaveChecks(trained.tensors, trained.label)
+    idle = {role: "its weight is 0" for role, weight in zip(list(inputs)[1:], weights, strict=True) if not weight}
+    checks = SaveChecks(trained.tensors, trained.label, unused_tensors=idle, unused_files=idle)
     return replace(result, verbatim=False).with_step("merge-adapter", parameters, inputs, checks)
 
 

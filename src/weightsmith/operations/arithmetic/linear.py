@@ -14,6 +14,7 @@ from weightsmith.alignment.side_files import borrow_tokenizer, warn_of_other_set
 from weightsmith.alignment.tokens import TokenAlignment, align_tokens
 from weightsmith.checkpoint import Checkpoint, DeltaInfo, Kind
 from weightsmith.errors import refuse
+from weightsmith.formats.extra_weights import SharedWeights
 from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import resolve_weight_tying
 from weightsmith.tensors.stored import zeros
@@ -46,7 +47,9 @@ def combine(
         for _, model in terms
         if model.delta and model.delta.rows_by_position
     )
-    line_up = LineUp([model.expect(Kind.WEIGHTS, Kind.DELTA) for _, model in terms])
+    models = [model.expect(Kind.WEIGHTS, Kind.DELTA) for _, model in terms]
+    shared = SharedWeights(models if sum_weights(terms) else [])  # a delta holds them whole
+    line_up = LineUp(list(map(shared.unpack, models)))
     excluded, (primary, *others) = line_up.select(exclude), (model.checkpoint for model in line_up.models)
     result, alignment = align_tokens(
         [Structure(borrow_tokenizer(line_up.models)), *line_up.models[1:]],
@@ -55,7 +58,7 @@ def combine(
         rows_are_combined=bool(line_up.token_axes.keys() - excluded),
         chat_token_rows=chat_token_rows,
     )
-    result = _LinearSum(terms, alignment).build(line_up, excluded, result)
+    result = shared.pack(_LinearSum(terms, alignment).build(line_up, excluded, result))
     if template_source and (chat := terms[template_source].checkpoint).files:
         given = "chat template and stop tokens" if read_chat_template(chat.files) else "stop tokens"
         result = replace(result, files=with_chat_of(result.files, chat.files)).with_note(f"{given} from {chat.name}")

@@ -1,7 +1,10 @@
 """A fine-tune as its difference from a base: exact (bit patterns) or additive (values, as FastChat has them)."""
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.history import Origin
+from weightsmith.history import Origin, SaveChecks
+
+_UNUSED = {"base": "a delta stands for its target, which does not need these"}
+OF_A_DELTA = SaveChecks(unused_tensors=_UNUSED, unused_files=_UNUSED)
 
 
 def name_base(base: Checkpoint) -> str:

@@ -16,6 +16,7 @@ from weightsmith.naming.matching import match_names
 from weightsmith.naming.roles import find_roles
 from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import may_tie, resolve_weight_tying
+from weightsmith.operations.delta import OF_A_DELTA
 from weightsmith.operations.delta.fastchat import undo_double_subtraction
 from weightsmith.operations.delta.hashes import HashChecks
 from weightsmith.operations.delta.plausibility import check_plausible
@@ -47,7 +48,10 @@ def apply(base: Checkpoint, delta: Checkpoint, subtracted_twice: bool | None) ->
     result = resolve_weight_tying(replace(result, kind=Kind.WEIGHTS, delta=None, pipeline=None))
     parameters = {"format": "additive", "subtracted_twice": bool(subtracted_twice)}
     inputs = {"delta": delta, "base": base}
-    return result.with_step("delta apply", parameters, inputs, SaveChecks(base.tensors, base.label))
+    unused = OF_A_DELTA.unused_files if checks else {}  # a published delta may lack what its base has
+    return result.with_step(
+        "delta apply", parameters, inputs, SaveChecks(base.tensors, base.label, unused_files=unused)
+    )
 
 
 def _with_side_files(delta: Checkpoint, base: Checkpoint) -> Checkpoint:

@@ -8,7 +8,7 @@ from weightsmith.checkpoint import Checkpoint, DeltaInfo, Kind
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.matching import without_wrappers
 from weightsmith.naming.roles import find_roles
-from weightsmith.operations.delta import describe_wrong_base, name_base
+from weightsmith.operations.delta import OF_A_DELTA, describe_wrong_base, name_base
 from weightsmith.tensors.boxes import Grid
 from weightsmith.tensors.chunks import CHUNK
 from weightsmith.tensors.exact_delta import BaseTensor, Difference, ExactDelta, Restored
@@ -28,7 +28,7 @@ def make(base: Checkpoint, target: Checkpoint, chunk_elements: int = CHUNK) -> C
     info = DeltaInfo(base=name_base(base), layout="paddle" if target.format == "paddle" else "huggingface")
     delta = Checkpoint(target.label, tensors, target.files, target.history, Kind.EXACT_DELTA, "delta", info)
     delta = _note_unmatched(replace(delta, verbatim=True), base, delta)
-    return delta.with_step("delta make", {"format": "exact"}, {"target": target, "base": base})
+    return delta.with_step("delta make", {"format": "exact"}, {"target": target, "base": base}, OF_A_DELTA)
 
 
 def _match_base_tensors(base: Checkpoint, target: Checkpoint) -> Iterator[tuple[str, BaseTensor]]:
@@ -76,7 +76,7 @@ def apply(base: Checkpoint, delta: Checkpoint) -> Checkpoint:
     result = replace(delta, tensors=tensors, kind=Kind.WEIGHTS, format=str(info.layout), delta=None, notes=())
     result = result.with_note("the base and the result are checked against the delta's hashes as they are read")
     result = _note_unmatched(result.with_note(f"side files from {delta.name}", delta.files), base, delta)
-    return result.with_step("delta apply", {"format": "exact"}, {"delta": delta, "base": base})
+    return result.with_step("delta apply", {"format": "exact"}, {"delta": delta, "base": base}, OF_A_DELTA)
 
 
 def _require_deltas(delta: Checkpoint) -> dict[str, ExactDelta]:

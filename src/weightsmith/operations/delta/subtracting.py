@@ -11,7 +11,7 @@ from weightsmith.kernels.dtypes import DType
 from weightsmith.naming.buffers import cast_weights, is_stale_buffer
 from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import resolve_weight_tying
-from weightsmith.operations.delta import name_base
+from weightsmith.operations.delta import OF_A_DELTA, name_base
 from weightsmith.operations.delta.hashes import DeltaHashes
 from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.stored import zeros
@@ -67,7 +67,7 @@ def make(base: Checkpoint, target: Checkpoint, dtype: DType | None = None) -> Ch
         text = "FastChat's script adds twice to tied embeddings, so this delta needs `weightsmith delta apply`"
         delta = delta.with_warning(text)
     parameters = {"format": "additive", "dtype": None if dtype is None else dtype.name}
-    return delta.with_step("delta make", parameters, {"target": target, "base": base})
+    return delta.with_step("delta make", parameters, {"target": target, "base": base}, OF_A_DELTA)
 
 
 def _subtract(tuned: Tensor, original: Tensor) -> Tensor:

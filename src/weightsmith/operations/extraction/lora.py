@@ -8,6 +8,7 @@ from typing import Any
 from weightsmith.alignment.side_files import warn_of_other_settings
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
+from weightsmith.formats.file_roles import is_extra_weights
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.history import SaveChecks, list_origins
 from weightsmith.naming.architectures import Architecture
@@ -15,6 +16,7 @@ from weightsmith.naming.roles import find_roles
 from weightsmith.operations.extraction.factors import Captured, Energies, Factors, factorise
 from weightsmith.operations.extraction.pairs import Pair, pair_parameters
 from weightsmith.sidefiles import GENERATION_CONFIG, SideFiles
+from weightsmith.storage.source import have_equal_bytes
 from weightsmith.tensors.mixtures import subtract
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import concatenate, narrow, reshape, transpose
@@ -44,7 +46,12 @@ def extract_adapter(tuned: Checkpoint, base: Checkpoint, rank: int, exclude: Seq
         "revision": list_origins(base.history)[0].commit,
         **lora.build_settings(),
     }
-    carried = {name: file for name, file in tuned.files.items() if name == GENERATION_CONFIG}
+    carried = {name: file for name, file in tuned.files.items() if name == GENERATION_CONFIG} | dict(
+        tuned.files.modules
+    )
+    for name in filter(is_extra_weights, tuned.files):
+        if name not in base.files or not have_equal_bytes(tuned.files[name], base.files[name]):
+            carried[name] = tuned.files[name]
     files = SideFiles({**tuned.files.tokenizer, **tuned.files.templates, **carried})
     tensors = {f"base_model.model.{name}": tensor for name, tensor in lora.tensors.items()}
     findings = (Captured(rank, tuple(lora.energies)),) if lora.energies else ()
@@ -61,7 +68,9 @@ def extract_adapter(tuned: Checkpoint, base: Checkpoint, rank: int, exclude: Seq
     )
     parameters, inputs = {"rank": rank, "exclude": list(exclude)}, {"tuned": tuned, "base": base}
     result = warn_of_other_settings(result, base, tuned)
-    return result.with_step("extract-adapter", parameters, inputs, SaveChecks(findings=findings))
+    unused = dict.fromkeys(inputs, "an adapter holds only what changed and was not excluded")
+    checks = SaveChecks(findings=findings, unused_tensors=unused, unused_files=unused)
+    return result.with_step("extract-adapter", parameters, inputs, checks)
 
 
 class _Lora:

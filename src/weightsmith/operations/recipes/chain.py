@@ -14,7 +14,7 @@ from weightsmith.operations.adapters.merging import merge_adapters
 from weightsmith.operations.methods.table import METHODS
 from weightsmith.operations.recipes.card import as_data
 from weightsmith.operations.recipes.document import list_models, merge_document
-from weightsmith.operations.recipes.schema import ModelReference, Recipe, find_all
+from weightsmith.operations.recipes.schema import ModelReference, OutputSlice, Recipe, find_all
 
 CHAIN_DEPTH = Limit(16, "documents that feed each other in a row")
 
@@ -74,6 +74,8 @@ class Chain:
         seed = {"seed": self.seed} if METHODS[recipe.merge_method].random else {}
         roles = {self.public_name(reference): model for reference, model in inputs.items()}
         checks = SaveChecks(baseline.tensors, baseline.label) if baseline else NO_CHECKS
+        if any(find_all(OutputSlice, recipe)):
+            checks = checks._replace(unused_tensors=dict.fromkeys(roles, "not selected by the recipe's slices"))
         return result.with_step("merge", parameters | seed, roles, checks)
 
     def _open_model(self, reference: ModelReference, waiting: tuple[str, ...]) -> Checkpoint:

@@ -9,6 +9,7 @@ from weightsmith.alignment.line_up import LineUp
 from weightsmith.alignment.settings import with_classifier_pad_id
 from weightsmith.alignment.side_files import warn_of_other_settings
 from weightsmith.checkpoint import Checkpoint, Kind
+from weightsmith.formats.extra_weights import SharedWeights
 from weightsmith.naming.experts import split_experts
 from weightsmith.naming.layers import TEXT, find_part
 from weightsmith.naming.structure import Structure
@@ -42,6 +43,9 @@ def merge_document(
     exclude: Sequence[str],
 ) -> tuple[Checkpoint, Checkpoint | None]:
     """Merge the models that `list_models` lists. Return the result, and a model that it must not come out equal to."""
+    shared = SharedWeights(list(opened.values()))
+    unpacked = {model: shared.unpack(model) for model in opened.values()}
+    opened = {reference: unpacked[model] for reference, model in opened.items()}
     stored = _choose_primary(recipe, opened, exclude)
     models = list(dict.fromkeys([stored, *(model.expect(Kind.WEIGHTS) for model in opened.values())]))
     line_up = LineUp(models, fuse=True)  # as in mergekit, a layer's statistics span all its experts
@@ -74,7 +78,7 @@ def merge_document(
     for other in inputs[1:]:
         result = warn_of_other_settings(result, stored, other.checkpoint)
     result = warn_of_large_values(_warn_of_unused(result, recipe, placements), list_bounded_values(recipe))
-    result = with_classifier_pad_id(resolve_weight_tying(result))
+    result = with_classifier_pad_id(resolve_weight_tying(shared.pack(result)))
     # Copying is the purpose of some recipes, but not of one that merges models in place.
     is_merge = any(len(placement.group.inputs) > 1 for placement in placements)
     return result, stored if is_merge and result.tensors.keys() == stored.tensors.keys() else None

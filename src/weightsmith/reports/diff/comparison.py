@@ -9,6 +9,8 @@ import numpy as np
 
 from weightsmith.alignment.line_up import LineUp
 from weightsmith.checkpoint import Checkpoint, Kind
+from weightsmith.formats.extra_weights import SharedWeights
+from weightsmith.formats.file_roles import is_extra_weights
 from weightsmith.formats.output import sort_naturally
 from weightsmith.history import Note
 from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
@@ -27,6 +29,7 @@ def compare(
     a: Checkpoint, b: Checkpoint, tolerance: float, progress: Callable[[int, int], None] | None, evaluator: Evaluator
 ) -> Diff:
     kinds = (Kind.ADAPTER,) if a.kind is b.kind is Kind.ADAPTER else (Kind.WEIGHTS, Kind.DELTA)
+    a, b = map(SharedWeights([a, b]).unpack, (a, b))
     line_up = LineUp([a.expect(*kinds), replace(b.expect(*kinds), notes=())], keep_aliases=True)
     b, columns = line_up.models[1].checkpoint, {name: column.tensors for name, column in line_up.columns.items()}
     stale = [name for name, column in line_up.columns.items() if is_stale_buffer(name, column.present[0])]
@@ -52,6 +55,11 @@ def compare(
 
 
 def _note_gaps(a: Checkpoint, b: Checkpoint) -> Iterator[Note]:
+    extra = (
+        name for name in {**a.files, **b.files} if is_extra_weights(name) and a.files.get(name) != b.files.get(name)
+    )
+    if uncompared := [name for name in extra if not any(key.startswith(f"{name}/") for key in a.tensors)]:
+        yield Note("weights files that are not on both sides alike, so not compared", tuple(uncompared), warning=True)
     if a.kind is not b.kind:
         yield Note(f"A is recorded as {a.kind.value} and B as {b.kind.value}")
     for side, files, other in (("A", a.files, b.files), ("B", b.files, a.files)):

@@ -9,7 +9,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, refuse
 from weightsmith.formats.quantised.four_bit import round_trip
 from weightsmith.naming.layers import is_numbered
-from weightsmith.naming.paddle import FORMAT, describe_fusions, fuse_like, is_tied
+from weightsmith.naming.paddle import FORMAT, describe_fusions, fuse_like, is_tied, regroup_name
 from weightsmith.naming.tying import TIE_SETTING
 from weightsmith.operations.adapters.paddle.config import find_config_name, read_config
 from weightsmith.sidefiles import CONFIG
@@ -56,12 +56,12 @@ def as_trained(base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Chec
     check_is_its_base(base, adapter)
     model = _with_config_of(adapter, base)
     fused = fuse_like(model, adapter.tensors)
-    regrouped = sorted(fused.tensors.keys() - model.tensors.keys())
+    regrouped = ((old, new) for old in sorted(model.tensors.keys() - fused.tensors.keys()) for new in regroup_name(old))
     flags = {key: on for key, on in describe_fusions(fused.tensors).items() if on or key in model.files.config}
     if (tied := is_tied(model)) is not None:
         flags[TIE_SETTING] = tied
     files = model.files.patch(CONFIG, flags)
-    model = replace(fused, files=files).with_note("fused or split, as in training", regrouped)
+    model = replace(fused, files=files).with_renaming("fused or split, as in training", regrouped)
     if qlora:
         algorithm, _, double = qlora.partition("-")
         asked = {"weight_quantize_algo": algorithm, "weight_double_quant": double == "double"}

@@ -53,7 +53,8 @@ def lower(adapter: Checkpoint, base: Checkpoint, options: AdapterOptions) -> Pat
     if config.pissa:
         notes.append(Note(f"PiSSA's start recomputed by SVD, at rank {config.rank}", tuple(layers)))
     if not config.scale:
-        notes.append(make_zero_alpha_warning(adapter.name, f"{config.method}_alpha", layers))
+        modules = (name.removesuffix(".weight") for name in layers)
+        notes.append(make_zero_alpha_warning(adapter.name, f"{config.method}_alpha", modules))
     settings = {QUANTISATION: None} if kind else {}
     return Patch(_restore_layout(base, model, _with_tied_twin(base, edits)), settings=settings, notes=notes)
 

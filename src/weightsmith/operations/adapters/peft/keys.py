@@ -8,6 +8,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, pluralise
 from weightsmith.tensors.tensor import Tensor
 
+ROOT = "base_model.model."
 TOKEN_ROWS = "trainable_tokens_delta"
 
 _START_AT_ZERO = ("lora_E", "lora_B", "lora_embedding_A", "vera_lambda_b")
@@ -15,6 +16,11 @@ _ROOT = re.compile(r"^(base_model\.model\.)+")
 _SHARED = re.compile(r"base_model\.(vera_[AB])(\.\w+)?")
 _OWN_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
 _WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
+
+
+def strip_wrappers(key: str) -> str:
+    """Turn a parameter's name in a PEFT model into its name in the model that PEFT wraps."""
+    return _WRAPPED.sub("", _OWN_COPY.sub("", _ROOT.sub("", key)))
 
 
 class Keys:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, refuse
 from weightsmith.naming.buffers import drop_stale_buffers
+from weightsmith.naming.matching import rename_tensors
 from weightsmith.naming.paddle import TYING_TYPES, is_tied, select_fused, with_fused
 from weightsmith.naming.pipeline_layouts.entries import list_entries
 from weightsmith.naming.pipeline_layouts.schema import read_layout
@@ -48,8 +49,8 @@ def _with_prefix(model: Checkpoint, old: str, new: str) -> Checkpoint:
         raise WeightsmithError(
             f"{model.label} has names from the other library, so their layout is in doubt: {abridge(strays)}."
         )
-    names = (new + name.removeprefix(old) if name.startswith(old) else name for name in model.tensors)
-    return replace(model, tensors=dict(zip(names, model.tensors.values(), strict=True)))
+    names = {name: new + name.removeprefix(old) for name in model.tensors if name.startswith(old)}
+    return rename_tensors(model, names, f'"{old}" renamed to "{new}"')
 
 
 def _transpose_linear(model: Checkpoint) -> Checkpoint:
