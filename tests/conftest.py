@@ -29,3 +29,12 @@ def offline_unless_marked(request, monkeypatch):
     from huggingface_hub import constants
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", "HF_HUB_OFFLINE" in os.environ)
+
+
+@pytest.fixture
+def chat_model_is_served(offline_unless_marked):
+    """A mirror of the Hub may hold the base model alone."""
+    from support import SMOL_CHAT, is_served
+
+    if not is_served(SMOL_CHAT):
+        pytest.skip(f"this Hub does not serve {SMOL_CHAT}")

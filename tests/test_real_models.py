@@ -26,6 +26,7 @@ def answer(folder, question):
     return tokenizer.decode(reply)
 
 
+@pytest.mark.usefixtures("chat_model_is_served")
 def test_a_chat_vector_on_a_light_fine_tune():
     subject, tokenizer = load_model(SMOL_BASE, dtype=torch.float32), load_tokenizer(SMOL_BASE)
     batch = tokenizer("Ribosomes read messenger RNA and join amino acids into proteins.", return_tensors="pt")

@@ -13,6 +13,7 @@ from support.models import assert_rounded_once, load_model, load_tokenizer, read
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore")]
 
 
+@pytest.mark.usefixtures("chat_model_is_served")
 def test_a_lora_on_smollm2_is_float64_arithmetic_rounded_once_and_still_chats():
     model = load_model(SMOL_CHAT)
     base = {name: tensor.clone() for name, tensor in model.state_dict().items()}

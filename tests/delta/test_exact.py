@@ -317,6 +317,7 @@ def test_a_delta_in_the_folder_of_its_base(made):
 
 
 @pytest.mark.hub
+@pytest.mark.usefixtures("chat_model_is_served")
 def test_smollm2_takes_at_most_47_percent():
     report = ws.make_delta(SMOL_BASE, SMOL_CHAT).save("delta", sync=False)
     ws.apply_delta(SMOL_BASE, "delta").save("out", sync=False)

@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.hub, pytest.mark.slow]
     ],
     ids=["ties", "slerp"],
 )
+@pytest.mark.usefixtures("chat_model_is_served")
 def test_a_merge_answers_a_question_and_stops(recipe):
     succeeds("merge", write_recipe(recipe), "out", "--no-sync")
     model, tokenizer = load_model("out", dtype=torch.float32), load_tokenizer("out")

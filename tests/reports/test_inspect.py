@@ -136,6 +136,7 @@ def test_experts_fold_and_a_gap_shows():
 
 
 @pytest.mark.hub
+@pytest.mark.usefixtures("chat_model_is_served")
 def test_a_hub_model_is_not_downloaded(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     found = ws.inspect(SMOL_CHAT)

@@ -230,6 +230,7 @@ def test_one_pass_over_large_tensors_needs_no_disk(spills, monkeypatch):
 
 
 @pytest.mark.hub
+@pytest.mark.usefixtures("chat_model_is_served")
 def test_real_models_stream_from_the_hub(monkeypatch, tmp_path):
     average = "calc", "0.5*a + 0.5*b", f"a={SMOL_BASE}", f"b={SMOL_CHAT}", "--no-sync"
     succeeds(*average, "-o", "downloaded")
