@@ -8,7 +8,7 @@ from weightsmith.engine.options import SaveOptions
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats import huggingface
 from weightsmith.formats.file_roles import is_extra_weights
-from weightsmith.formats.ledger import with_ledger
+from weightsmith.formats.ledger import trace_ledger
 from weightsmith.formats.output import OutputFile
 from weightsmith.formats.registry import import_format
 from weightsmith.history import LedgerEntry, list_origins
@@ -54,33 +54,40 @@ def make_plan(checkpoint: Checkpoint, output_name: str, options: SaveOptions) ->
     if options.dtype is not None or not checkpoint.verbatim:
         checkpoint = _with_dtype_in_config(checkpoint)
     is_single_file = output_name.endswith(SINGLE_FILE_SUFFIX)
+    checkpoint = _note_single_file(checkpoint) if is_single_file else _note_folder(checkpoint, output_name)
+    ledger, notes = trace_ledger(replace(checkpoint, files=SideFiles()) if is_single_file else checkpoint)
+    checkpoint = replace(checkpoint, notes=(*checkpoint.notes, *notes))
     if _is_for_transformers(checkpoint):
         # An exact delta restores its target whatever that was, one file has no config, and a trainer has its own code.
         is_exempt = checkpoint.verbatim or is_single_file or checkpoint.format == "deepspeed"
         checkpoint = check_result(checkpoint, may_refuse=not is_exempt)
-    if not is_single_file:
-        if checkpoint.kind is Kind.WEIGHTS and CONFIG not in checkpoint.files:
-            text = (
-                f"the inputs gave no {CONFIG}, which transformers needs; give their folders, not single files, "
-                "or add one with `weightsmith convert --config MODEL`"
-            )
-            checkpoint = checkpoint.with_note(text, warning=True)
-        if output_name.lower().endswith(_OTHER_FILE_SUFFIXES):
-            text = f"the output is a folder, whatever its name suggests; only {SINGLE_FILE_SUFFIX} gives one file"
-            checkpoint = checkpoint.with_note(text, warning=True)
-        checkpoint, ledger = with_ledger(checkpoint)
-        files = import_format(checkpoint.format).lay_out(checkpoint, options.max_shard_size)
-        return Plan(checkpoint, files, False, options, ledger)
+    if is_single_file:
+        return Plan(checkpoint, [huggingface.lay_out_alone(checkpoint, output_name, ledger)], True, options, ledger)
+    files = import_format(checkpoint.format).lay_out(checkpoint, options.max_shard_size)
+    return Plan(checkpoint, files, False, options, ledger)
+
+
+def _note_folder(checkpoint: Checkpoint, output_name: str) -> Checkpoint:
+    if checkpoint.kind is Kind.WEIGHTS and CONFIG not in checkpoint.files:
+        checkpoint = checkpoint.with_warning(
+            f"the inputs gave no {CONFIG}, which transformers needs; give their folders, not single files, "
+            "or add one with `weightsmith convert --config MODEL`"
+        )
+    if output_name.lower().endswith(_OTHER_FILE_SUFFIXES):
+        text = f"the output is a folder, whatever its name suggests; only {SINGLE_FILE_SUFFIX} gives one file"
+        checkpoint = checkpoint.with_warning(text)
+    return checkpoint
+
+
+def _note_single_file(checkpoint: Checkpoint) -> Checkpoint:
+    """Say what one file leaves out, or refuse a result that needs a folder."""
     if checkpoint.format != "huggingface":
         raise WeightsmithError(f"This result is a {checkpoint.format} folder, so the output cannot be one file.")
     if checkpoint.kind is Kind.ADAPTER:
         raise WeightsmithError("An adapter is of no use without its config, so the output cannot be one file.")
     checkpoint = checkpoint.with_note("not written, since the output is one file", checkpoint.files)
-    checkpoint = checkpoint.with_warning(
-        "weights that are left out, since they need a folder as the output", filter(is_extra_weights, checkpoint.files)
-    )
-    checkpoint, ledger = with_ledger(replace(checkpoint, files=SideFiles()))
-    return Plan(checkpoint, [huggingface.lay_out_alone(checkpoint, output_name, ledger)], True, options, ledger)
+    text = "weights that are left out, since they need a folder as the output"
+    return checkpoint.with_warning(text, filter(is_extra_weights, checkpoint.files))
 
 
 def _is_for_transformers(checkpoint: Checkpoint) -> bool:

@@ -6,7 +6,6 @@ The operations do not report this. It is found from the result, so that what one
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from weightsmith.checkpoint import Checkpoint
@@ -32,8 +31,8 @@ class _Fate(NamedTuple):
 _UNEXPLAINED = _Fate(LEFT_OUT, "the result does not use them", True, True)
 
 
-def with_ledger(result: Checkpoint) -> tuple[Checkpoint, tuple[LedgerEntry, ...]]:
-    """Return the result, with notes on what needs attention and has no note yet, and its ledger."""
+def trace_ledger(result: Checkpoint) -> tuple[tuple[LedgerEntry, ...], tuple[Note, ...]]:
+    """Return the ledger, and notes on the entries that need attention and that no note of the result names."""
     tracer = _Tracer(result)
     for_tensors = _find_default_rules(result.history, lambda checks: checks.unused_tensors)
     for_files = _find_default_rules(result.history, lambda checks: checks.unused_files)
@@ -51,7 +50,7 @@ def with_ledger(result: Checkpoint) -> tuple[Checkpoint, tuple[LedgerEntry, ...]
         LedgerEntry(tuple(dict.fromkeys(inputs)), fate.fate, fate.rule, files, tensors)
         for (fate, files, tensors), inputs in entries.items()
     )
-    return replace(result, notes=(*result.notes, *dict.fromkeys(notes))), tuple(ledger)
+    return tuple(ledger), tuple(dict.fromkeys(notes))
 
 
 def _group(fates: Iterable[tuple[str, _Fate]]) -> dict[_Fate, tuple[str, ...]]:
