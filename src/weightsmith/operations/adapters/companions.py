@@ -41,8 +41,9 @@ class Companions:
             elif adapter.format == "huggingface":
                 self._sort(name, read_extra_weights(adapter.files[name]) or {})
         if self._replacing:
-            rooted = {ROOT + name: tensor for name, tensor in self._replacing.items()}
-            self.adapter = replace(adapter, tensors={**adapter.tensors, **rooted} | dict(adapter.tensors))
+            saved = set(map(strip_wrappers, adapter.tensors))  # PEFT loads these last
+            added = {ROOT + name: tensor for name, tensor in self._replacing.items() if name not in saved}
+            self.adapter = replace(adapter, tensors={**adapter.tensors, **added})
 
     def _sort(self, file: str, stored: Mapping[str, Tensor]) -> None:
         adapter, base = self.adapter, self._base.checkpoint
@@ -52,18 +53,18 @@ class Companions:
         tensors = {strip_wrappers(name): tensor for name, tensor in stored.items()}
         if tensors and tensors.keys() <= set(_ADDED_ROWS):
             tensors = self._append_rows(file, tensors)
-        known = self._select_known(tensors)
-        if any(map(is_value_head, tensors)):
+        known, has_value_head = self._select_known(tensors), any(map(is_value_head, tensors))
+        if has_value_head:
             text = f"{adapter.name} has a value head, which is no part of the language model, so the result is no "
             self._warnings.append((text + "reward model by itself; load the head on top of it from", [file]))
-        elif not known and not any(name.startswith(ROOT) for name in stored):
-            self._warnings.append((f"nothing in these files of {adapter.name} fits {base.name}, so copied", [file]))
-        if not known and not any(name.startswith(ROOT) and not is_value_head(name) for name in stored):
-            self.files |= {} if file in MODEL_FILES else {file: adapter.files[file]}
-            return
-        self._applied.append(file)
-        for name, tensor in tensors.items():
-            _put(self._replacing if name in known else self.new_tensors, name, tensor, f"files of {adapter.label}")
+        if known or any(name.startswith(ROOT) and not is_value_head(name) for name in stored):
+            self._applied.append(file)
+            for name, tensor in tensors.items():
+                _put(self._replacing if name in known else self.new_tensors, name, tensor, f"files of {adapter.label}")
+        elif file not in MODEL_FILES:  # under that name it would pass for the model
+            self.files[file] = adapter.files[file]
+            if not has_value_head:
+                self._warnings.append((f"nothing in these files of {adapter.name} fits {base.name}, so copied", [file]))
 
     def _select_known(self, names: Collection[str]) -> set[str]:
         """Select the names of the base's tensors, with or without the prefixes of the classes around them."""
@@ -99,6 +100,7 @@ class Companions:
 
 
 def _list_endings(name: str) -> list[str]:
+    """List the name, and what remains of it without one or two prefixes."""
     parts = name.split(".")
     return [".".join(parts[start:]) for start in range(max(1, min(3, len(parts) - 1)))]
 
