@@ -21,7 +21,9 @@ TOKENIZER_FILE = re.compile(
 )
 LICENCE_FILE = re.compile(r"(licen[sc]e|notice|copying|use_policy)[^/]*", re.IGNORECASE)
 # What makes a sentence-transformers model of a transformers model.
-MODULE_FILE = re.compile(r"modules\.json|(config_sentence_transformers|sentence_\w+_config)\.json|\d+_[A-Za-z]\w*/.+")
+MODULE_FILE = re.compile(
+    r"modules\.json|(config_sentence_transformers|sentence_\w+_config)\.json|\d\d?_(?-i:[A-Z])\w*/.+"
+)
 # Where composite models keep the settings of their language model.
 TEXT_SECTIONS = ("text_config", "llm_config", "language_config", "thinker_config")
 

@@ -120,7 +120,7 @@ def test_files_that_disagree_or_do_not_fit_are_refused():
     assert NORM in refused(*MERGE)
     Path("adapter/other.bin").unlink()
     save({NORM: torch.ones(17)}, "one.bin")
-    assert NORM in refused(*MERGE)
+    assert "one.bin" in refused(*MERGE)
 
 
 @pytest.mark.parametrize("file", ["value_head.safetensors", "value_head.bin", "pytorch_model.bin"])
@@ -164,3 +164,37 @@ def test_factors_that_are_distributed_tensors_are_refused():
     Path("adapter/adapter_model.safetensors").unlink()
     message = refused(*MERGE)
     assert "lora_A" in message and "full_tensor" in message
+
+
+@pytest.mark.parametrize("file", ["mm_projector.bin", "model_extra.bin"])
+def test_they_are_applied_although_the_base_has_a_copy_of_the_old_values(file):
+    torch.save({NORM: write_llama("base")[NORM]}, "base/mm_projector.bin")
+    write_lora("adapter", LORA)
+    save({"state_dict": {NORM: torch.full([16], 7.0)}, "epoch": 1}, file)
+    assert merged().model.norm.weight.eq(7).all()
+    assert not list(Path("merged").glob("*.bin"))
+
+
+def test_a_name_under_another_prefix_counts_only_if_the_whole_file_fits():
+    base = write_llama("base")
+    write_lora("adapter", LORA)
+    save({"norm.weight": torch.ones(16), "linear.weight": torch.ones(2, 16)}, "probe.bin")
+    assert torch.equal(merged().model.norm.weight, base[NORM])
+
+
+@pytest.mark.parametrize(("prefix", "is_applied"), [("", False), ("base_model.model.", True)])
+def test_a_whole_model_beside_the_adapter_gets_a_warning(prefix, is_applied):
+    base, other = write_llama("base"), write_llama("other", 1)
+    write_lora("adapter", LORA)
+    save({prefix + name: tensor for name, tensor in other.items()}, "snapshot.pt")
+    assert "snapshot.pt" in succeeds(*MERGE).err
+    assert torch.equal(load_model("out").model.norm.weight, (other if is_applied else base)[NORM])
+
+
+def test_frozen_quantised_weights_are_left_out():
+    base, frozen = write_llama("base"), "model.layers.1.mlp.up_proj.weight"
+    write_lora("adapter", LORA)
+    saved = {NORM: torch.ones(16), frozen: torch.ones(192, 1, dtype=torch.uint8), f"{frozen}.absmax": torch.ones(6)}
+    save({f"base_model.model.{name}": tensor for name, tensor in saved.items()}, "non_lora_state_dict.bin")
+    state = merged().state_dict()
+    assert state[NORM].eq(1).all() and torch.equal(state[frozen], base[frozen])

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 import weightsmith as ws
 from support import deltas
 from support.adapters import write_lora
+from support.awkward import write_fp8
 from support.cli import cli, refused, succeeds
 from support.merging import recipe_of, write_recipe, write_tuned
 from support.models import QUERY, assert_same_tensors, read_files, read_json, write_json, write_llama, write_tensors
@@ -41,7 +42,7 @@ def dense():
 
 
 def as_projector(dense):
-    return {"model.embed_tokens.weight": dense["linear.weight"], "model.layers.9.bias": dense["linear.bias"]}
+    return {"decoder.embed_tokens.weight": dense["linear.weight"], "model.layers.9.bias": dense["linear.bias"]}
 
 
 @pytest.mark.parametrize(
@@ -179,3 +180,57 @@ def test_a_diffusers_component_keeps_its_file_name(shard_size):
     entry = "diffusion_pytorch_model.safetensors" + ("" if shard_size == "5GB" else ".index.json")
     assert Path("out", entry).exists() and Path("restored/diffusion_pytorch_model.safetensors").exists()
     assert ws.open("out")["conv_in.weight"].read().mean() == 0.5
+
+
+@pytest.mark.parametrize("name", ["model_mtp.safetensors", "model-visual.safetensors", "mtp-1-of-1.safetensors"])
+def test_a_file_is_judged_by_its_tensors_even_if_its_name_is_like_the_models(name):
+    tensors = write_llama("base")
+    write_llama("model", 1)
+    write_tensors("model", {"mtp.weight": torch.ones(2)}, name)
+    write_tensors("model", {QUERY: tensors[QUERY]}, "old-00001-of-00009.safetensors")
+    Path("model/scheduler.py").touch()
+    torch.save({"param_groups": []}, "model/optim.pt")
+    assert name in succeeds("delta", "make", "base", "model", "-o", "delta").out
+    succeeds("delta", "apply", "base", "delta", "-o", "out")
+    assert read_files("model").keys() - read_files("out").keys() == {"old-00001-of-00009.safetensors", "optim.pt"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int64])
+def test_codes_and_counts_are_not_averaged(dtype):
+    for seed, name in enumerate("ab"):
+        write_llama(name, seed)
+        tensors = {"fc.weight": torch.full([2], seed + 1.0).to(dtype), "fc.weight_scale": torch.tensor(2.0 - seed)}
+        write_tensors(name, tensors, "mtp.safetensors")
+    assert "mtp.safetensors" in succeeds("calc", "(a+b)/2", "a=a", "b=b", "-o", "out").err
+    assert read_files("out")["mtp.safetensors"] == read_files("a")["mtp.safetensors"]
+
+
+def test_a_file_that_stays_quantised_or_was_never_downloaded_gets_a_warning():
+    write_fp8("model")
+    write_tensors("model", {"fc.weight": torch.ones(2).to(torch.float8_e4m3fn)}, "mtp.safetensors")
+    Path("model", PROJECTOR).write_text("version https://git-lfs.github.com/spec/v1")
+    warnings = succeeds("convert", "model", "--to", "hf", "-o", "out").err
+    assert "mtp.safetensors" in warnings and PROJECTOR in warnings
+
+
+def test_a_delta_of_calc_holds_them_whole_and_adding_it_says_so(dense):
+    assert not succeeds("calc", "a - base", "a=a", "base=base", "-o", "delta").err
+    assert DENSE in succeeds("calc", "b + d", "b=b", "d=delta", "-o", "out").err
+
+
+def test_an_adapters_module_replaces_the_bases_in_another_container(dense):
+    write_lora("lora", LORA)
+    for folder in ("2_Dense", "500_steps"):
+        Path("lora", folder).mkdir()
+        torch.save(dense["a"], f"lora/{folder}/pytorch_model.bin")
+    succeeds("merge-adapter", "lora", "--base", "base", "-o", "out")
+    assert {name for name in read_files("out") if "model." in name} == {
+        "model.safetensors",
+        "2_Dense/pytorch_model.bin",
+    }
+
+
+def test_an_extracted_adapter_does_not_get_an_old_copy_of_the_models_tensors(dense):
+    torch.save({QUERY: torch.zeros(16, 16)}, "a/pretrained.bin")
+    succeeds("extract-adapter", "a", "--base", "base", "--rank", 2, "-o", "lora")
+    assert not Path("lora/pretrained.bin").exists()

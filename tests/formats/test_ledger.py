@@ -250,6 +250,19 @@ def test_a_folder_of_links_into_a_store_keeps_what_loaders_need(model):
 
 
 @needs_posix
+@pytest.mark.parametrize("place", ["cache/blobs/ab/{number}", "original/{name}"])
+def test_links_into_a_hub_cache_or_to_the_real_folder_are_followed(model, place):
+    Path("cache/models--org--name").mkdir(parents=True)
+    Path("model/LICENSE").write_text("terms")
+    before = read_files("model")
+    for number, name in enumerate(before):
+        (target := Path(place.format(number=number, name=name))).parent.mkdir(parents=True, exist_ok=True)
+        Path("model", name).symlink_to(Path("model", name).rename(target).resolve())
+    assert not succeeds(*COPY).err
+    assert before.keys() < read_files("out").keys()
+
+
+@needs_posix
 def test_streams_and_pipes_are_left(model):
     Path("model/LICENSE:Zone.Identifier").write_text("[ZoneTransfer]")
     for name in ("log.txt", "extra.bin"):

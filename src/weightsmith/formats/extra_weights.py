@@ -10,11 +10,12 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.detect import read_weights_file
 from weightsmith.formats.containers.safetensors import PYTORCH, SafetensorsFile
 from weightsmith.formats.containers.torch_writer import TorchFile
-from weightsmith.formats.file_roles import is_extra_weights
+from weightsmith.formats.file_roles import LFS_POINTER, is_extra_weights
 from weightsmith.formats.output import CopiedFile, OutputFile
 from weightsmith.sidefiles import SideFiles
 from weightsmith.storage.source import Bytes, Source, memory_file
 from weightsmith.tensors.evaluator import SERIAL
+from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.tensor import Tensor
 
 
@@ -54,21 +55,37 @@ def lay_out_side_files(files: SideFiles) -> list[OutputFile]:
     ]
 
 
-def read_extra_weights(file: Source) -> dict[str, Tensor] | None:
-    """Read a file's tensors, or return None unless they are all that it holds."""
+def read_extra_weights(file: Source, whole: bool = True) -> dict[str, Tensor] | None:
+    """Read a file's tensors, or return None. If `whole`, it must hold nothing else, so that it can be written anew."""
     if isinstance(file, ComputedFile):
         return dict(file.tensors)
     try:
         contents = read_weights_file(file)
     except WeightsmithError:  # a voice, a codebook or the like, which can still be copied
         return None
-    return contents.tensors if contents.tensors and not (contents.ignored or contents.unread) else None
+    return contents.tensors if contents.tensors and not (contents.unread or (whole and contents.ignored)) else None
 
 
-def are_alike(contents: Sequence[Mapping[str, Tensor]]) -> bool:
-    """Tell whether several files have tensors, and of the same names and shapes."""
-    forms = [{key: (tensor.shape, tensor.is_float) for key, tensor in tensors.items()} for tensors in contents]
-    return all(form and form == forms[0] for form in forms)
+def can_merge(contents: Sequence[Mapping[str, Tensor]]) -> bool:
+    """Tell whether several files have the same names and shapes, no quantised weights, and equal integers."""
+    first = contents[0]
+
+    def agree(tensor: Tensor, like: Tensor) -> bool:
+        if tensor.shape != like.shape or tensor.dtype.itemsize == 1:
+            return False
+        return like.is_float if tensor.is_float else tensor.dtype == like.dtype and are_equal(tensor, like)
+
+    return bool(first) and all(c.keys() == first.keys() and all(agree(c[k], first[k]) for k in c) for c in contents)
+
+
+def warn_of_unusable(model: Checkpoint, was_dequantised: bool) -> Checkpoint:
+    """Warn of extra weights files that were never downloaded, or that stay quantised while the model does not."""
+    files = {name: file for name, file in model.files.items() if is_extra_weights(name)}
+    absent = (name for name, file in files.items() if not file.size or file.head(len(LFS_POINTER)) == LFS_POINTER)
+    model = model.with_warning(f"empty or Git LFS pointers in {model.name}, so download them again", absent)
+    contents = {name: read_extra_weights(file) or {} for name, file in files.items() if was_dequantised}
+    quantised = (name for name, tensors in contents.items() if any(t.dtype.itemsize == 1 for t in tensors.values()))
+    return model.with_warning(f"still quantised, unlike the main weights of {model.name}", quantised)
 
 
 class SharedWeights:
@@ -87,7 +104,7 @@ class SharedWeights:
 
     def _add(self, name: str, sources: Iterable[Source]) -> None:
         contents = {source: read_extra_weights(source) or {} for source in sources}
-        if are_alike(list(contents.values())):
+        if can_merge(list(contents.values())):
             self._files[name] = contents
 
     def __bool__(self) -> bool:

@@ -15,6 +15,8 @@ from weightsmith.sidefiles import LICENCE_FILE, MODULE_FILE, TEMPLATE_FILES, TOK
 from weightsmith.storage.locate import WEIGHTS_SUFFIXES
 from weightsmith.storage.source import Folder, Source, memory_file
 
+LFS_POINTER = b"version https://git-lfs"
+
 
 class Rule(NamedTuple):
     """A reason to leave a file out."""
@@ -28,7 +30,9 @@ def _compile(*patterns: str) -> re.Pattern[str]:
 
 
 _TRAINING_STATE = _compile(
-    r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state|trainer_log|sampler)[\w-]*\.\w+",
+    r"(optimizer|scheduler|scaler|rng_state|random_states|training_args|trainer_state|trainer_log|sampler)"
+    r"[\w-]*\.(?!py$)\w+",
+    r"(optim|training_state)[\w-]*\.(pt|pth|bin)",
     r"\w+_results\.json|zero_to_\w+\.py|(training_)?args\.(json|yaml)",
 )
 _SAVED_ON_THE_WAY = _compile(
@@ -39,7 +43,7 @@ _SYSTEM = _compile(r"(.*/)?(\.[^/]*|__pycache__|__MACOSX|lost\+found|Thumbs\.db|
 # With an adapter's config beside the merged weights, transformers would apply the adapter again.
 _OTHER_WEIGHTS = _compile(
     r"[^/]*\.index(\.\w+)?\.json|params\.json|(adapter|lora|vera)_config\.json",
-    r"(((diffusion_)?pytorch_|adapter_|lora_|vera_)?model([-._][^/]*)?|consolidated[^/]*|[^/]*-\d+-of-\d+)"
+    r"(((diffusion_)?pytorch_|adapter_|lora_|vera_)?model(_state)?(\.(fp|bf|int)\d+)?(-\d+-of-\d+)?|consolidated[^/]*)"
     rf"({'|'.join(map(re.escape, WEIGHTS_SUFFIXES))})",
     r"[^/]*\.wsdelta",
 )
@@ -58,7 +62,7 @@ _TRAVELS = _compile(
     MODULE_FILE.pattern,
 )
 _READ_BY_LOADERS = _compile(
-    r"[^/]*config\.json|(modeling|modular|configuration|\w*processing|feature_extraction)\w*\.py",
+    r"[^/]*config\.json|tekken\.json|(modeling|modular|configuration|\w*processing|feature_extraction)\w*\.py",
     TOKENIZER_FILE.pattern,
     TEMPLATE_FILES.pattern,
     MODULE_FILE.pattern,
@@ -137,10 +141,12 @@ def _check_safe_to_copy(folder: Folder, name: str, is_needed: bool, is_view: boo
     if folder.is_special(name):
         return _NOT_REGULAR
     target = folder.find_outside_target(name)
-    # People share a tokenizer or a config between folders by linking to the file of the same name.
-    if target and not (is_needed and (is_view or target.as_posix().endswith(f"/{name}"))):
-        return _OUTSIDE
-    return None
+    if not target:
+        return None
+    # People share a tokenizer or a whole model between folders by linking to the files of the same names.
+    has_same_name = target.as_posix().endswith(f"/{name}")
+    is_followed = (has_same_name and (is_needed or is_view)) or (is_needed and is_view)
+    return None if is_followed else _OUTSIDE
 
 
 def to_plain_utf8(files: SideFiles) -> SideFiles:
@@ -152,7 +158,7 @@ def to_plain_utf8(files: SideFiles) -> SideFiles:
 
 def _to_plain(file: Source) -> Source:
     head = file.head(64)
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(LFS_POINTER):
         raise WeightsmithError(f"{file.label} is a Git LFS pointer. Run `git lfs pull` in its folder.")
     if (encoding := json.detect_encoding(head)) == "utf-8":
         return file

@@ -12,7 +12,7 @@ from weightsmith.formats.extra_weights import read_extra_weights
 from weightsmith.formats.file_roles import OTHER_WEIGHTS, TOO_LARGE, UNREADABLE, Rule, SortedFiles
 from weightsmith.formats.output import OutputFile
 from weightsmith.formats.record import RECORD, RECORD_KEY, check_record, read_metadata
-from weightsmith.formats.shards import WeightFiles
+from weightsmith.formats.shards import SHARD, WeightFiles
 from weightsmith.history import Note, Origin
 from weightsmith.sidefiles import SideFiles
 from weightsmith.storage.source import Folder, parse_json
@@ -95,7 +95,8 @@ def _check_extra_weights(folder: Folder, name: str, weights: WeightFiles, kind: 
     if kind is not Kind.ADAPTER and file.size > max(ALWAYS_COPIED, sum(s.size for s in weights.sources.values()) / 3):
         return TOO_LARGE
     repeated = weights.tensors.keys() & (read_extra_weights(file) or {}).keys()
-    return OTHER_WEIGHTS if len(repeated) > len(weights.tensors) / 2 else None
+    is_copy = bool(repeated) if SHARD.fullmatch(name) else len(repeated) > len(weights.tensors) / 2
+    return OTHER_WEIGHTS if is_copy else None
 
 
 def _collapse_subfolders(left_out: Mapping[str, Rule]) -> dict[str, Rule]:

@@ -46,6 +46,8 @@ def trace_ledger(result: Checkpoint) -> tuple[tuple[LedgerEntry, ...], tuple[Not
             if fate.attention:
                 names = (*files.get(fate, ()), *tensors.get(fate, ()))
                 notes.append(Note(f"left out of {origin.name} ({fate.rule})", names, fate.warning))
+    if copied := tuple(name for name in result.files if is_extra_weights(name) and name not in tracer.rules):
+        notes.append(Note("weights beside the model, copied as they are", copied))
     ledger = (
         LedgerEntry(tuple(dict.fromkeys(inputs)), fate.fate, fate.rule, files, tensors)
         for (fate, files, tensors), inputs in entries.items()

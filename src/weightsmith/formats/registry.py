@@ -7,6 +7,7 @@ from typing import cast
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
+from weightsmith.formats.extra_weights import warn_of_unusable
 from weightsmith.formats.file_roles import sort_files, to_plain_utf8
 from weightsmith.formats.folders import Format, Request
 from weightsmith.formats.quantised import dequantise
@@ -65,4 +66,6 @@ def normalise_checkpoint(stored: Checkpoint) -> Checkpoint:
     if stored.kind is Kind.EXACT_DELTA:
         return stored
     checkpoint = without_wrappers(replace(stored, files=to_plain_utf8(stored.files)))
-    return checkpoint if stored.kind is Kind.ADAPTER else without_shared_head(dequantise(checkpoint))
+    plain = checkpoint if stored.kind is Kind.ADAPTER else dequantise(checkpoint)
+    plain = warn_of_unusable(plain, was_dequantised=plain.tensors.keys() != checkpoint.tensors.keys())
+    return plain if stored.kind is Kind.ADAPTER else without_shared_head(plain)

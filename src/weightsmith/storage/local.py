@@ -100,8 +100,13 @@ class LocalFolder(Folder):
 
     def find_outside_target(self, name: str) -> Path | None:
         target = Path(os.path.realpath(self.path / name))
-        is_cached = any(part.startswith("models--") for part in target.parts)
-        return None if is_cached or target.is_relative_to(self.path) else target
+        return None if target.is_relative_to(self.path) or _is_in_hub_cache(target) else target
+
+
+def _is_in_hub_cache(path: Path) -> bool:
+    """Tell whether a file is in a repository's folder of a Hub cache, or among the blobs that repositories share."""
+    is_shared = any(parent.name == "blobs" and any(parent.parent.glob("models--*")) for parent in path.parents)
+    return is_shared or any(part.startswith("models--") for part in path.parts)
 
 
 def _walk(folder: Path, depth: int) -> list[str]:

@@ -15,7 +15,7 @@ _UNSAFE_PART = re.compile(r'|\..*|.*[. ]|.*([\\:*?"<>|]|~\d).*|(con|prn|aux|nul|
 _SUFFIX = r"\.(safetensors|bin|pt|pth|ckpt|pdparams)"
 _RESERVED = {  # by version, for the first part of a name
     1: re.compile(rf".*({_SUFFIX}|\.index\.json|\.wsdelta)"),
-    2: re.compile(rf"((diffusion_)?pytorch_|adapter_)?model([-._].*)?{_SUFFIX}|.*(\.index\.json|\.wsdelta)"),
+    2: re.compile(rf"((diffusion_)?pytorch_|adapter_)?model(-\d+-of-\d+)?{_SUFFIX}|.*(\.index\.json|\.wsdelta)"),
 }
 
 

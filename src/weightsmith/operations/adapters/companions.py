@@ -1,28 +1,28 @@
-"""What trainers save beside an adapter and PEFT does not load: more trained weights, and whole modules."""
+"""Trained weights that trainers save beside an adapter, and that PEFT does not load."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from fractions import Fraction
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import WeightsmithError
-from weightsmith.formats.extra_weights import are_alike, make_weights_file, read_extra_weights
+from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.formats.extra_weights import read_extra_weights
 from weightsmith.formats.file_roles import is_extra_weights
 from weightsmith.formats.huggingface import MODEL_FILES, is_value_head
+from weightsmith.history import Note
 from weightsmith.naming.key_mapping import list_key_mappings
 from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import USUAL_HEAD
 from weightsmith.operations.adapters.peft.keys import ROOT, strip_wrappers
 from weightsmith.sidefiles import MODULE_FILE
 from weightsmith.tensors.statistics import are_equal
-from weightsmith.tensors.sums import sum_weighted, to_fraction
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import cast, concatenate, narrow
 from weightsmith.tokenizer.vocabulary import read_vocabulary
 
 _ADDED_ROWS = ("input_embeddings", "output_embeddings")  # as fms-hf-tuning saves them for vLLM
 _FACTOR = re.compile(r"(?<![^.])(lora|vera)_")
+_QUANTISATION_STATE = re.compile(r"\.weight\.|\.(SCB|weight_format)$")  # bitsandbytes'
 
 
 class Companions:
@@ -32,49 +32,65 @@ class Companions:
         self.adapter, self._base = adapter, Structure(base)
         self.new_tensors: dict[str, Tensor] = {}  # part of the trained model, but not of the base
         self.files = dict(adapter.files.modules)  # these go beside the result
+        self.notes: list[Note] = []
         self._replacing: dict[str, Tensor] = {}
-        self._warnings: list[tuple[str, Collection[str]]] = []
         self._applied: list[str] = []
         for name in filter(is_extra_weights, adapter.files):
-            if name in base.files or MODULE_FILE.fullmatch(name):
-                self.files[name] = adapter.files[name]
-            elif adapter.format == "huggingface":
-                self._sort(name, read_extra_weights(adapter.files[name]) or {})
+            if adapter.format == "huggingface" and not MODULE_FILE.fullmatch(name):
+                self._sort(name, read_extra_weights(adapter.files[name], whole=False) or {})
+        self._add_note(f"trained weights beside {adapter.name}, applied before it", self._applied, warning=False)
+        self._add_note(f"modules and weights files from {adapter.name}", self.files, warning=False)
+        text = f"saved beside {adapter.name}, but {base.name} has no such tensors; kept, though its class ignores them"
+        self._add_note(text, self.new_tensors)
         if self._replacing:
             saved = set(map(strip_wrappers, adapter.tensors))  # PEFT loads these last
             added = {ROOT + name: tensor for name, tensor in self._replacing.items() if name not in saved}
-            self.adapter = replace(adapter, tensors={**adapter.tensors, **added})
+            label = f"{adapter.label} (with {abridge(self._applied)})"
+            self.adapter = replace(adapter, label=label, tensors={**adapter.tensors, **added})
+
+    def _add_note(self, text: str, names: Collection[str], warning: bool = True) -> None:
+        if names:
+            self.notes.append(Note(text, tuple(names), warning))
 
     def _sort(self, file: str, stored: Mapping[str, Tensor]) -> None:
-        adapter, base = self.adapter, self._base.checkpoint
-        if any(map(_FACTOR.search, stored)):
-            self._warnings.append((f"left out of {adapter.name}, since they hold another adapter", [file]))
-            return
+        adapter, base = self.adapter.name, self._base.checkpoint
         tensors = {strip_wrappers(name): tensor for name, tensor in stored.items()}
         if tensors and tensors.keys() <= set(_ADDED_ROWS):
             tensors = self._append_rows(file, tensors)
-        known, has_value_head = self._select_known(tensors), any(map(is_value_head, tensors))
+        known, has_value_head = select_known(tensors, self._base), any(map(is_value_head, tensors))
+        is_from_training = any(name.startswith(ROOT) and not is_value_head(name) for name in stored)
+        covers_base = len(known) > len(base.tensors) / 2
         if has_value_head:
-            text = f"{adapter.name} has a value head, which is no part of the language model, so the result is no "
-            self._warnings.append((text + "reward model by itself; load the head on top of it from", [file]))
-        if known or any(name.startswith(ROOT) and not is_value_head(name) for name in stored):
-            self._applied.append(file)
-            for name, tensor in tensors.items():
-                _put(self._replacing if name in known else self.new_tensors, name, tensor, f"files of {adapter.label}")
+            text = f"{adapter} has a value head, which is no part of the language model, so the result is no reward "
+            self._add_note(text + "model by itself; load the head on top of it from", [file])
+        if any(map(_FACTOR.search, stored)):
+            self._add_note(f"left out of {adapter}, since they hold another adapter", [file])
+        elif covers_base and not is_from_training:
+            self._add_note(
+                f"left out of {adapter}, since they hold a whole model; give that as --base to use it", [file]
+            )
+        elif known or is_from_training:
+            self._apply(file, tensors, known)
+            self._add_note(f"most weights of {base.name} are replaced by those in", [file] if covers_base else [])
         elif file not in MODEL_FILES:  # under that name it would pass for the model
-            self.files[file] = adapter.files[file]
-            if not has_value_head:
-                self._warnings.append((f"nothing in these files of {adapter.name} fits {base.name}, so copied", [file]))
+            self.files[file] = self.adapter.files[file]
+            if not has_value_head and file not in base.files:
+                self._add_note(f"nothing in these files of {adapter} fits {base.name}, so copied", [file])
 
-    def _select_known(self, names: Collection[str]) -> set[str]:
-        """Select the names of the base's tensors, with or without the prefixes of the classes around them."""
-        mappings = list_key_mappings(self._base.loaded_tensors, self._base.architecture, None)
-        whole = {name for mapping in mappings for name in mapping}
-        endings = {ending for name in whole for ending in _list_endings(name)}
-        return {name for name in names if name in endings or not whole.isdisjoint(_list_endings(name))}
+    def _apply(self, file: str, tensors: Mapping[str, Tensor], known: Collection[str]) -> None:
+        self._applied.append(file)
+        frozen = {
+            name
+            for name, tensor in tensors.items()
+            if _QUANTISATION_STATE.search(name) or (name.endswith(".weight") and tensor.dtype.itemsize == 1)
+        }
+        self._add_note(f"quantised, and so not trained; left out of {file}", sorted(frozen), warning=False)
+        for name in (name for name in tensors if name not in frozen):
+            place = self._replacing if name in known else self.new_tensors
+            put_once(place, name, tensors[name], f"files of {self.adapter.label}")
 
     def _append_rows(self, file: str, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Put the rows of added tokens after those of the base's last token."""
+        """Put the rows of added tokens after that of the base's last token."""
         roles, tensors, vocabulary = self._base.roles, self._base.loaded_tensors, read_vocabulary(self._base.files)
         start, grown = min(vocabulary.size, roles.rows) if vocabulary else roles.rows, {}
         for key, added in rows.items():
@@ -89,14 +105,14 @@ class Companions:
             grown[name] = concatenate([narrow(old, 0, 0, start), cast(added, old.dtype), *padding])
         return grown
 
-    def describe(self, result: Checkpoint) -> Checkpoint:
-        adapter, base = self.adapter.name, self._base.checkpoint.name
-        result = result.with_note(f"trained weights beside {adapter}, applied before it", self._applied)
-        result = result.with_note(f"modules and weights files from {adapter}", self.files)
-        text = f"saved beside {adapter}, but {base} has no such tensors; they are kept, though its class ignores them"
-        for warning in (*self._warnings, (text, self.new_tensors)):
-            result = result.with_warning(*warning)
-        return result
+
+def select_known(names: Collection[str], model: Structure) -> set[str]:
+    """Select the names of the model's tensors. Under another prefix they count only if all of them fit."""
+    whole = {name for mapping in list_key_mappings(model.loaded_tensors, model.architecture, None) for name in mapping}
+    endings = {ending for name in whole for ending in _list_endings(name)}
+    if all(name in endings or not whole.isdisjoint(_list_endings(name)) for name in names):
+        return set(names)
+    return whole.intersection(names)
 
 
 def _list_endings(name: str) -> list[str]:
@@ -105,40 +121,7 @@ def _list_endings(name: str) -> list[str]:
     return [".".join(parts[start:]) for start in range(max(1, min(3, len(parts) - 1)))]
 
 
-def _put(tensors: dict[str, Tensor], name: str, tensor: Tensor, holders: str) -> None:
+def put_once(tensors: dict[str, Tensor], name: str, tensor: Tensor, holders: str) -> None:
+    """Add a tensor, unless an equal one is there already. A different one is refused."""
     if (first := tensors.setdefault(name, tensor)) is not tensor and not are_equal(first, tensor):
         raise WeightsmithError(f"Several {holders} hold different values for {name}. Move all but one away.")
-
-
-def with_companions(result: Checkpoint, weighted: Sequence[tuple[Companions, float]]) -> Checkpoint:
-    """Add the adapters' new tensors and files to the merged model. Their modules replace those of the base."""
-    new: dict[str, Tensor] = {}
-    files = result.files
-    if any("modules.json" in companions.files for companions, _ in weighted):
-        files = files.without(name for name in files.modules if "/" in name)
-    for companions, _ in reversed(weighted):
-        files = files.with_files(companions.files)
-        for name, tensor in companions.new_tensors.items():
-            _put(new, name, tensor, "files beside the adapters")
-    merged = replace(result, tensors={**result.tensors, **new}, files=files)
-    merged = merged.with_note("superseded by the adapter's modules", (n for n in result.files if n not in files))
-    for name in filter(is_extra_weights, files):
-        holders = [(one.adapter, to_fraction(weight)) for one, weight in weighted if name in one.files]
-        if holders and [weight for _, weight in holders] != [1]:
-            merged = _weigh(merged, name, [(result, 1 - sum(weight for _, weight in holders)), *holders])
-    for companions, _ in weighted:
-        merged = companions.describe(merged)
-    return merged
-
-
-def _weigh(merged: Checkpoint, name: str, terms: Sequence[tuple[Checkpoint, Fraction | int]]) -> Checkpoint:
-    """Combine one file as the adapters' other weights are: `W + sum(weight * (the adapter's - W))`."""
-    contents = [(Fraction(w), read_extra_weights(m.files[name]) if name in m.files else None) for m, w in terms if w]
-    if not are_alike([tensors or {} for _, tensors in contents]):
-        first = terms[1][0].name
-        return merged.with_warning(f"cannot be weighted, since the inputs do not all have it, so as in {first}", [name])
-    summed = {
-        key: sum_weighted([(w, t[key]) for w, t in contents if t], like.dtype) if like.is_float else like
-        for key, like in (contents[-1][1] or {}).items()
-    }
-    return replace(merged, files=merged.files.with_files({name: make_weights_file(name, summed)}))

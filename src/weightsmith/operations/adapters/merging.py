@@ -11,9 +11,10 @@ from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError, abridge, refuse
 from weightsmith.history import Note, SaveChecks
 from weightsmith.naming.tying import may_tie, resolve_weight_tying
-from weightsmith.operations.adapters.companions import Companions, with_companions
+from weightsmith.operations.adapters.companions import Companions
 from weightsmith.operations.adapters.dialects import AdapterOptions, import_dialect
 from weightsmith.operations.adapters.edits import Edit, Lowered, Patch
+from weightsmith.operations.adapters.modules import with_companions
 from weightsmith.operations.adapters.rows import resize_to_adapters, with_rows_for_all_tokens
 from weightsmith.operations.adapters.settings import with_settings_of
 from weightsmith.operations.adapters.tokenizers import with_tokenizer_of
@@ -49,7 +50,7 @@ def merge_adapters(
     result = with_tokenizer_of(_apply_patches(trained, active), base, [(one.adapter, one.weight) for one in active])
     result = with_rows_for_all_tokens(result, base)
     result = with_settings_of(result, [one.adapter for one in active if one.weight > 0])
-    result = with_companions(result, [pair for pair in zip(companions, weights, strict=True) if pair[1]])
+    result = with_companions(result, trained, [pair for pair in zip(companions, weights, strict=True) if pair[1]])
     inputs = {"base": base} | {f"adapter{i}" if i > 1 else "adapter": a for i, a in enumerate(adapters, 1)}
     repeated = (adapter.name for adapter in adapters if is_made_from(base, adapter))
     result = result.with_warning(f"{base.name} has these adapters merged into it already", repeated)

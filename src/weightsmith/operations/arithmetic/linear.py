@@ -15,6 +15,7 @@ from weightsmith.alignment.tokens import TokenAlignment, align_tokens
 from weightsmith.checkpoint import Checkpoint, DeltaInfo, Kind
 from weightsmith.errors import refuse
 from weightsmith.formats.extra_weights import SharedWeights
+from weightsmith.formats.file_roles import is_extra_weights
 from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import resolve_weight_tying
 from weightsmith.tensors.stored import zeros
@@ -90,6 +91,7 @@ class _LinearSum:
         rows = np.flatnonzero(~self.alignment.shared).tolist() if self.alignment else []
         vocabulary = read_vocabulary(result.files)
         info = DeltaInfo(self.fates.unmatched, rows, vocabulary=vocabulary.digest if vocabulary else None)
+        result = result.with_note(f"whole in the delta, as in {result.name}", filter(is_extra_weights, result.files))
         return replace(result, kind=Kind.DELTA, delta=info)
 
     def _build_tensor(self, column: Column, excluded: bool) -> Tensor | None:

@@ -8,11 +8,14 @@ from typing import Any
 from weightsmith.alignment.side_files import warn_of_other_settings
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
+from weightsmith.formats.extra_weights import read_extra_weights
 from weightsmith.formats.file_roles import is_extra_weights
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.history import SaveChecks, list_origins
 from weightsmith.naming.architectures import Architecture
 from weightsmith.naming.roles import find_roles
+from weightsmith.naming.structure import Structure
+from weightsmith.operations.adapters.companions import select_known
 from weightsmith.operations.extraction.factors import Captured, Energies, Factors, factorise
 from weightsmith.operations.extraction.pairs import Pair, pair_parameters
 from weightsmith.sidefiles import GENERATION_CONFIG, SideFiles
@@ -50,7 +53,9 @@ def extract_adapter(tuned: Checkpoint, base: Checkpoint, rank: int, exclude: Seq
         tuned.files.modules
     )
     for name in filter(is_extra_weights, tuned.files):
-        if name not in base.files or not have_equal_bytes(tuned.files[name], base.files[name]):
+        is_changed = name not in base.files or not have_equal_bytes(tuned.files[name], base.files[name])
+        # Beside an adapter, a copy of some of the model's tensors would replace those that the factors start from.
+        if is_changed and not select_known(read_extra_weights(tuned.files[name], whole=False) or {}, Structure(base)):
             carried[name] = tuned.files[name]
     files = SideFiles({**tuned.files.tokenizer, **tuned.files.templates, **carried})
     tensors = {f"base_model.model.{name}": tensor for name, tensor in lora.tensors.items()}
