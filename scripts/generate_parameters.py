@@ -10,6 +10,7 @@ import json
 import math
 import os
 import pickle
+import re
 import sys
 import warnings
 from collections import defaultdict
@@ -23,6 +24,8 @@ from weightsmith.naming.expected import TABLE, Expectation, classify
 
 ROOT = Path(__file__).parent.parent
 find_stack, to_template = cache(expected.find_stack), cache(expected.to_template)  # most names recur
+# Two switches together change the shapes of these heads, which changing one key at a time does not show.
+LEFT_OUT = ("PatchTSTFor", "PatchTSMixerFor")
 ALL, SOME, NONE = "all", "some", "none"  # of a stack's layers
 
 
@@ -159,6 +162,10 @@ class Fitter:
         if any(template in summary.ignored for summary in self.summaries):
             return {"optional": True}
         if conditions is None:
+            stack = find_stack(template)
+            # One change says too little of the names that it adds, and a number after `_` counts something unknown.
+            if template not in self.base.places or (not stack and re.search(r"_\d+\.", template)):
+                return {"optional": True}
             pattern = (
                 find_stack(template),
                 *(frozenset(summary.places.get(template, ())) for summary in self.summaries),
@@ -234,11 +241,7 @@ def observe_all(folder):
     observe_models.watch_configs()
     for name in list_model_classes():
         if not (path := folder / f"{name}.pickle").exists():
-            try:
-                observed = observe_models.observe(name)
-            except Exception:  # it is no model, its defaults give none, or it needs another library
-                observed = None
-            path.write_bytes(pickle.dumps(observed))
+            path.write_bytes(pickle.dumps(observe_models.observe(name)))
 
 
 def main():
@@ -251,7 +254,7 @@ def main():
         observe_all(options.cache)
     rows = [["transformers", version("transformers")]]
     for path in sorted(options.cache.glob("*.pickle")):
-        if observed := pickle.loads(path.read_bytes()):
+        if not path.stem.startswith(LEFT_OUT) and (observed := pickle.loads(path.read_bytes())):
             rows.append([path.stem, make_entry(path.stem, observed)])
     text = "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
     (ROOT / "src/weightsmith/naming" / TABLE).write_bytes(gzip.compress(text.encode(), mtime=0))

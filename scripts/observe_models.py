@@ -8,7 +8,7 @@ import inspect
 import json
 import random
 import re
-import time
+import signal
 from collections import defaultdict
 from contextlib import suppress
 from functools import cache, wraps
@@ -164,12 +164,33 @@ def resolve(config_class, text):
         return flatten(config_class(**json.loads(text)).to_dict())
 
 
+class TooSlow(BaseException):
+    """Not an Exception, so that it passes the handlers that skip a rejected config."""
+
+
+def give_up(*_):
+    raise TooSlow
+
+
 def observe(name):
+    """Return None if it is no model, its defaults give none, it needs another library, or it takes too long."""
+    signal.signal(signal.SIGVTALRM, give_up)
+    try:
+        getattr(transformers, name)  # importing it is not timed
+        signal.setitimer(signal.ITIMER_VIRTUAL, MOST_SECONDS)
+        return observe_changes(name)
+    except (Exception, TooSlow):
+        return None
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def observe_changes(name):
     config_class = getattr(transformers, name).config_class
     settings, _ = build_small(name)
     labels = len(settings.pop("id2label", None) or "ab")
     settings = {key: value for key, value in settings.items() if key != "label2id"} | {"num_labels": labels + 1}
-    started, model = time.process_time(), build_on_meta(name, settings)
+    model = build_on_meta(name, settings)
     used, keys = set(read_names), list_keys(settings, model.config)
     sections = dict(list_sections(model.config))
     used |= {section.attribute_map.get(key, key) for section in sections.values() for key in used}
@@ -179,8 +200,6 @@ def observe(name):
         for other in list_values(value, list_words(section_class, key.rpartition(".")[2])):
             if other == value and type(other) is type(value):
                 continue
-            if time.process_time() - started > MOST_SECONDS:
-                raise TimeoutError
             changed = change(settings, key, other)
             after = resolve(config_class, json.dumps(changed))
             if after is None and type(value) is int and other:
