@@ -179,7 +179,7 @@ def test_an_excluded_embedding_is_taken_from_its_tied_head(runs):
 
 def test_another_models_config_is_noticed(runs):
     write_model("other", "llama", intermediate_size=64)
-    assert "gate_proj" in succeeds("convert", runs / "zero3-fp32" / "save", "--config", "other", "-o", "out").err
+    assert "gate_proj" in refused("convert", runs / "zero3-fp32" / "save", "--config", "other", "-o", "out")
 
 
 def test_gathered_weights_beside_a_save_win(runs):

@@ -137,7 +137,7 @@ class _Tracer:
 
 def _list_inner_names(name: str) -> list[str]:
     """List the names of the base's tensor and of its module within the name of an adapter's tensor."""
-    inner = name.removeprefix("base_model.model.")
+    inner = re.sub(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save(\.default)?)(?=\.)", "", name)
     module = re.sub(r"\.(lora|vera)_.*", "", inner)
     return [inner, module]
 
