@@ -84,11 +84,10 @@ def _wait_for_gpu(ray: Any) -> bool:
     try:
         return bool(ray.get(probe, timeout=GPU_WAIT))
     except (ray.exceptions.GetTimeoutError, ray.exceptions.TaskUnschedulableError):
+        ray.cancel(probe)  # only now: cancelling a task just as it finishes can abort Ray's driver
         return False
     except ray.exceptions.RayError as error:
         raise WeightsmithError(f"A Ray task failed on the cluster's new GPU worker.\n{error}") from None
-    finally:
-        ray.cancel(probe)
 
 
 def _run_task(version: str, file: OutputFile, stage: Stage, inputs: list[Source], threads: int, device: str) -> Receipt:
