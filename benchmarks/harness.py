@@ -8,6 +8,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 
@@ -16,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 class Job:
     name: str
     command: list[object]
-    role: str = "ours"  # or "floor", or "peer"
+    role: str = "ours"  # or "floor", "peer", or "baseline" for another version of ours
     once: bool = False  # too slow to repeat
     statuses: tuple[int, ...] = (0,)
     environment: dict[str, str] = field(default_factory=dict)
@@ -28,7 +29,8 @@ class Comparison:
 
     title: str
     jobs: list[Job]
-    inputs: list[Path] = field(default_factory=list)  # put into the page cache before each run, or out of it
+    inputs: list[Path] = field(default_factory=list)  # put into the page cache before each run
+    is_cold: bool = False  # take them out of it instead
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Bench:
     folder: Path
     shape: str
     mergekit: str | None
+    axolotl: Path | None = None
 
     @property
     def out(self) -> Path:
@@ -60,33 +63,49 @@ class Bench:
     def module(self, name: str, *arguments: object) -> list[object]:
         return [sys.executable, "-m", f"benchmarks.{name}", *arguments]
 
-    def floor(self, *inputs: Path, write: bool = True, sync: bool = False) -> Job:
-        options = [*(["--output", self.out] if write else []), *(["--sync"] if sync else [])]
-        name = f"floor: read {len(inputs)}" + ", write 1" * write + ", sync" * sync
+    def floor(self, *inputs: Path, write: bool = True, direct: bool = False) -> Job:
+        options = [*(["--output", self.out] if write else []), *(["--direct"] if direct else [])]
+        name = f"floor: read {len(inputs)}" + ", write 1" * write + ", direct" * direct
         return Job(name, self.module("peers.floor", *inputs, *options), "floor")
 
+    def compare_with_disk(self, title: str, command: list[object], inputs: list[Path]) -> Comparison:
+        """As a user meets it: the inputs are not in the page cache, and the output is synced."""
+        jobs = [Job("weightsmith", command), self.floor(*inputs, direct=True)]
+        return Comparison(f"{title}, cold", jobs, list(inputs), is_cold=True)
 
-def measure(comparison: Comparison, bench: Bench, repeats: int, warm: bool) -> list[dict]:
+
+class Run(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak: int  # bytes
+
+
+def measure(comparison: Comparison, bench: Bench, repeats: int) -> list[dict]:
     """Jobs take turns, so that drift in the machine's speed falls on all alike."""
-    runs: dict[str, list[tuple[float, int]]] = {job.name: [] for job in comparison.jobs}
-    for job in comparison.jobs:
-        if job.role == "ours" and warm and not job.once:
-            _run(job, bench, comparison.inputs, warm)  # compiles the kernels
+    runs: dict[str, list[Run]] = {job.name: [] for job in comparison.jobs}
     for repeat in range(repeats):
         for job in comparison.jobs:
             if not (job.once and repeat):
-                runs[job.name].append(_run(job, bench, comparison.inputs, warm))
+                runs[job.name].append(_run(job, bench, comparison.inputs, warm=not comparison.is_cold))
     shutil.rmtree(bench.out, ignore_errors=True)
     return [
         {
             "job": job.name,
             "role": job.role,
-            "seconds": statistics.median(seconds for seconds, _ in runs[job.name]),
-            "all_seconds": [round(seconds, 2) for seconds, _ in runs[job.name]],
-            "peak_mb": max(peak for _, peak in runs[job.name]) / 1e6,
+            "seconds": statistics.median(run.seconds for run in runs[job.name]),
+            "all_seconds": [round(run.seconds, 2) for run in runs[job.name]],
+            "cpu_seconds": statistics.median(run.cpu_seconds for run in runs[job.name]),
+            "peak_mb": max(run.peak for run in runs[job.name]) / 1e6,
         }
         for job in comparison.jobs
     ]
+
+
+def compile_kernels(comparison: Comparison, bench: Bench) -> None:
+    """Run our jobs once, so that no timed run has to compile."""
+    for job in comparison.jobs:
+        if job.role in ("ours", "baseline") and not job.once:
+            _run(job, bench, [], warm=True)
 
 
 def _evict(inputs: list[Path]) -> None:
@@ -96,7 +115,7 @@ def _evict(inputs: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _run(job: Job, bench: Bench, inputs: list[Path], warm: bool) -> tuple[float, int]:
+def _run(job: Job, bench: Bench, inputs: list[Path], warm: bool) -> Run:
     if warm and inputs:
         subprocess.run(list(map(str, bench.floor(*inputs, write=False).command)), check=True, cwd=ROOT)
     shutil.rmtree(bench.out, ignore_errors=True)
@@ -114,4 +133,4 @@ def _run(job: Job, bench: Bench, inputs: list[Path], warm: bool) -> tuple[float,
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode not in job.statuses:
         sys.exit(f"{job.name} ended with status {process.returncode}:\n{log.read_text()[-3000:]}")
-    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))

@@ -12,6 +12,8 @@ def comparisons(bench):
         if name == "lora-16":
             peers["torch, shard by shard"] = "lora_by_shard"
         jobs = [Job(peer, bench.module(f"peers.{file}", *inputs, bench.out), "peer") for peer, file in peers.items()]
+        if name == "lora-16" and bench.axolotl:
+            jobs.append(Job("axolotl", bench.module("peers.axolotl_merge", bench.axolotl, *inputs, bench.out), "peer"))
         yield Comparison(title, [Job("weightsmith", [*ours, "--no-sync"]), bench.floor(*inputs), *jobs], inputs)
         if name == "lora-16":
-            yield Comparison(f"{title}, synced", [Job("weightsmith", ours), bench.floor(*inputs, sync=True)], inputs)
+            yield bench.compare_with_disk(title, ours, inputs)

@@ -12,5 +12,6 @@ def comparisons(bench):
     ):
         listed = {"models": [{"model": model} for model in tuned], "dtype": "bfloat16"}
         recipe = recipe_file(bench, title.lower(), settings | listed)
-        ours = Job("weightsmith", bench.weightsmith("merge", recipe, "-o", bench.out, "--no-sync"))
-        yield Comparison(title, [ours, bench.floor(*inputs), *mergekit_jobs(bench, recipe, once=True)], inputs)
+        ours, peers = bench.weightsmith("merge", recipe, "-o", bench.out), mergekit_jobs(bench, recipe, once=True)
+        yield Comparison(title, [Job("weightsmith", [*ours, "--no-sync"]), bench.floor(*inputs), *peers], inputs)
+        yield bench.compare_with_disk(title, ours, inputs)

@@ -73,6 +73,7 @@ class Model(Mapping[str, Tensor]):
         dry_run: bool = False,
         overwrite: bool = False,
         threads: int | None = None,
+        memory: int | str | None = None,
         sync: bool = True,
         device: str = "cpu",
         resume: bool = False,
@@ -81,11 +82,13 @@ class Model(Mapping[str, Tensor]):
     ) -> Report:
         """Write a folder, or one file if `output` ends in .safetensors. It appears whole or not at all.
 
-        `resume` keeps the files that an unfinished save of the same thing left. `ray` is "local", or the address
-        of a Ray cluster to do the work. `progress` is called with the bytes written so far and in all.
+        `memory` is a size such as "2GB" to stay within. `resume` keeps the files that an unfinished save of the same
+        thing left. `ray` is "local", or the address of a Ray cluster to do the work.
+        `progress` is called with the bytes written so far and in all.
         """
         float_type, shard_size = None if dtype is None else parse_dtype(dtype), parse_size(max_shard_size)
-        options = SaveOptions(float_type, shard_size, dry_run, overwrite, threads, sync, device, resume, ray)
+        budget = None if memory is None else parse_size(memory)
+        options = SaveOptions(float_type, shard_size, dry_run, overwrite, threads, sync, device, resume, ray, budget)
         return save(self._saved, os.fspath(output), options, progress)
 
     def __getitem__(self, name: str) -> Tensor:

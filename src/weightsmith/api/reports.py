@@ -7,7 +7,7 @@ from weightsmith.api.adapters import open_named_base
 from weightsmith.api.conversion import convert
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model, to_stored_checkpoint
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.engine.options import check_threads, parse_dtype
+from weightsmith.engine.options import check_threads, parse_dtype, parse_size
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import Location, open_stored
 from weightsmith.reports.diff.comparison import compare
@@ -30,19 +30,21 @@ def diff(
     *,
     tolerance: float = 0.0,
     threads: int | None = None,
+    memory: int | str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Diff:
     """Compare every value, token and setting in one pass. Values at most `tolerance` apart count as the same.
 
-    A model that is not saved yet is compared as it would be written. `progress` is called as in `Model.save`.
+    A model that is not saved yet is compared as it would be written. `memory` and `progress` are as in `Model.save`.
     """
     if not 0 <= tolerance < math.inf:
         raise WeightsmithError(f"The tolerance must be a number from 0 up, not {tolerance}.")
     check_threads(threads)
+    budget = None if memory is None else parse_size(memory)
     sides = to_checkpoint(a), to_checkpoint(b)
     if sides[0].format != sides[1].format:
         sides = _to_huggingface(sides[0]), _to_huggingface(sides[1])
-    with open_evaluator(threads) as evaluator:
+    with open_evaluator(threads, memory=budget) as evaluator:
         return compare(*sides, tolerance, progress, evaluator)
 
 

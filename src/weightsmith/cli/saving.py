@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _OUTPUT_HELP = "A folder, or one file if it ends in .safetensors; also in s3://."
 Output = Annotated[str, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP)]
+Threads = Annotated[int | None, Option(metavar="N", help="By default one per core.")]
+Memory = Annotated[str | None, Option(metavar="SIZE", help="The memory to stay within, such as 300MB or 4GB.")]
 
 
 @dataclass
@@ -31,7 +33,8 @@ class Saver:
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="The most to put in one weights file.")] = "5GB"
     dry_run: Annotated[bool, Option("--dry-run", help="Check and plan, but write nothing.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model at OUT once the new one is whole.")] = False
-    threads: Annotated[int | None, Option(metavar="N", help="By default one per core, up to 8.")] = None
+    threads: Threads = None
+    memory: Memory = None
     no_sync: Annotated[bool, Option("--no-sync", help="Do not wait for the data to reach the disk.")] = False
     device: Annotated[str, Option(metavar="NAME", help="cpu, cuda, cuda:N, or gpu for CUDA if present.")] = "cpu"
     resume: Annotated[bool, Option("--resume", help="Keep the files that an unfinished run left.")] = False
@@ -49,6 +52,7 @@ class Saver:
                 dry_run=self.dry_run,
                 overwrite=self.overwrite,
                 threads=self.threads,
+                memory=self.memory,
                 sync=not self.no_sync,
                 device=self.device,
                 resume=self.resume,

@@ -24,10 +24,11 @@ from weightsmith.kernels.backend import resolve_device
 from weightsmith.notices import notify
 from weightsmith.storage.local import LocalFile
 from weightsmith.storage.source import Source
-from weightsmith.tensors.evaluator import MOST_THREADS_BY_DEFAULT, SERIAL, open_evaluator
+from weightsmith.tensors.evaluator import SERIAL, open_evaluator
 from weightsmith.version import __version__
 
 RETRIES = 5  # of a task whose worker or machine died; an error in the work itself would only happen again
+THREADS_PER_TASK = 8  # by default; a larger node runs several tasks
 GPU_WAIT = 900  # seconds for a cluster to add a GPU worker; Ray does not tell whether it is able to
 _HOME_VARIABLES = ("HOME", "USERPROFILE")
 _TOKEN_FILE = ".ray/auth_token"
@@ -43,11 +44,11 @@ def write_on_cluster(
         gpus = 1 if device == "cuda" else 0
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
-        threads = min(options.threads or min([MOST_THREADS_BY_DEFAULT, *cores]), max(cores, default=1))
+        threads = min(options.threads or min([THREADS_PER_TASK, *cores]), max(cores, default=1))
         task = ray.remote(num_cpus=threads, num_gpus=gpus, max_retries=RETRIES)(_run_task)
         inputs = ray.put([source for source in plan.sources if isinstance(source, LocalFile)])
         heavy = (file for file in files if not isinstance(file, CopiedFile))
-        pending = [task.remote(__version__, file, stage, inputs, threads, device) for file in heavy]
+        pending = [task.remote(__version__, file, stage, inputs, threads, device, options.memory) for file in heavy]
         try:
             yield from (write_file(file, stage, count, SERIAL) for file in files if isinstance(file, CopiedFile))
             while pending:
@@ -90,7 +91,9 @@ def _wait_for_gpu(ray: Any) -> bool:
         raise WeightsmithError(f"A Ray task failed on the cluster's new GPU worker.\n{error}") from None
 
 
-def _run_task(version: str, file: OutputFile, stage: Stage, inputs: list[Source], threads: int, device: str) -> Receipt:
+def _run_task(
+    version: str, file: OutputFile, stage: Stage, inputs: list[Source], threads: int, device: str, memory: int | None
+) -> Receipt:
     if version != __version__:
         raise WeightsmithError(f"A Ray worker has weightsmith {__version__}, not {version}. Install the same one.")
     for source in inputs:  # another file under the same path would give a wrong model
@@ -101,7 +104,7 @@ def _run_task(version: str, file: OutputFile, stage: Stage, inputs: list[Source]
                 f"A Ray worker does not see the same {source.label} as this machine. "
                 "Inputs must be on shared storage under one path, in S3, or on the Hub."
             ) from None
-    with open_evaluator(threads, resolve_device(device)) as evaluator:
+    with open_evaluator(threads, resolve_device(device), memory) as evaluator:
         return write_file(file, stage, lambda _: None, evaluator)
 
 

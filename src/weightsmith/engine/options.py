@@ -21,6 +21,7 @@ class SaveOptions:
     device: str
     resume: bool = False
     ray: str | None = None
+    memory: int | None = None
 
     def __post_init__(self) -> None:
         check_threads(self.threads)

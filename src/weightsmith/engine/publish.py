@@ -99,7 +99,7 @@ class DiskStage:
         attempt, path = self.scratch / uuid.uuid4().hex[:12], self.new / file.name
         if not self.scratch.is_dir():
             raise WeightsmithError(f"{self.output} is not on storage that all the machines share.")
-        with FileSink(attempt, self.sync, on_written) as sink:
+        with FileSink(attempt, file.size, self.sync, on_written) as sink:
             yield sink
         path.parent.mkdir(parents=True, exist_ok=True)
         attempt.replace(path)

@@ -25,6 +25,7 @@ from weightsmith.history import list_origins
 from weightsmith.kernels.backend import resolve_device
 from weightsmith.notices import notify
 from weightsmith.storage.locate import is_in_bucket
+from weightsmith.storage.remote import RemoteFile
 from weightsmith.storage.source import json_file
 from weightsmith.tensors.evaluator import Evaluator, Rounding, open_evaluator
 
@@ -69,7 +70,7 @@ def _write(plan: Plan, destination: Destination, output: str, progress: Progress
             return receipts
         try:
             destination.check_replaceable(plan.files)
-            with open_evaluator(plan.options.threads) as evaluator:
+            with open_evaluator(plan.options.threads, memory=plan.options.memory) as evaluator:
                 check_something_changes(plan.checkpoint, evaluator)
                 receipts = journal.begin()
                 destination.check_space(sum(file.size for file in plan.files if not stage.open_file(file.name)))
@@ -156,7 +157,10 @@ def _run(
     files: list[OutputFile], plan: Plan, stage: Stage, count: Count, evaluator: Evaluator
 ) -> Generator[Receipt, None, None]:
     if plan.options.ray is None:
-        return write_files(files, stage, count, replace(evaluator, device=plan.options.device))
+        # Each file that is downloaded for or uploaded has connections and buffers of its own, and fills the link.
+        is_local = stage.scratch and not any(isinstance(source, RemoteFile) for source in plan.sources)
+        at_once = evaluator.workers.budget.files if evaluator.workers and is_local else 1
+        return write_files(files, stage, count, replace(evaluator, device=plan.options.device), at_once)
     from weightsmith.engine.cluster import write_on_cluster
 
     return write_on_cluster(files, plan, stage, count)

@@ -1,8 +1,11 @@
 """The unit of work, here or on a cluster: one whole output file."""
 
-from collections.abc import Callable, Generator, Iterable
+import threading
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from queue import SimpleQueue
 from typing import NamedTuple
 
 from weightsmith.engine.destination import Stage
@@ -35,7 +38,27 @@ def write_file(file: OutputFile, stage: Stage, count: Count, evaluator: Evaluato
 
 
 def write_files(
-    files: Iterable[OutputFile], stage: Stage, count: Count, evaluator: Evaluator
+    files: Sequence[OutputFile], stage: Stage, count: Count, evaluator: Evaluator, at_once: int
 ) -> Generator[Receipt, None, None]:
-    """Write the files on this machine, one after another."""
-    return (write_file(file, stage, count, evaluator) for file in files)
+    """Write the files on this machine, and yield each receipt as it comes. `count` is called on the caller's thread."""
+    if at_once == 1:
+        yield from (write_file(file, stage, count, evaluator) for file in files)
+        return
+    events, stopped = SimpleQueue[int | Future[Receipt]](), threading.Event()
+
+    def report(size: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        events.put(size)
+
+    writers = ThreadPoolExecutor(at_once, "weightsmith-file")
+    try:
+        for file in files:
+            writers.submit(write_file, file, stage, report, evaluator).add_done_callback(events.put)
+        for _ in files:
+            while isinstance(event := events.get(), int):
+                count(event)
+            yield event.result()
+    finally:
+        stopped.set()
+        writers.shutdown(cancel_futures=True)

@@ -1,14 +1,19 @@
 """What a format hands to the engine: files that can write themselves, front to back."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from typing import Protocol
 
-from weightsmith.storage.sink import Sink
-from weightsmith.storage.source import COPY_CHUNK, Source
+import numpy as np
+
+from weightsmith.storage.sink import FileSink, Sink, copy_bytes
+from weightsmith.storage.source import Source
 from weightsmith.tensors.evaluator import Evaluator
-from weightsmith.tensors.tensor import Tensor
+from weightsmith.tensors.stored import Stored
+from weightsmith.tensors.tensor import TILE, Tensor
 
 
 class OutputFile(Protocol):
@@ -34,8 +39,27 @@ class CopiedFile:
         return self.source.size
 
     def write(self, sink: Sink, evaluator: Evaluator) -> None:
-        for offset in range(0, self.size, COPY_CHUNK):
-            sink.write(self.source.read(offset, min(COPY_CHUNK, self.size - offset)).data)
+        if self.size <= TILE:
+            copy_bytes(self.source, 0, self.size, sink)
+        else:
+            write_tensors({self.name: Stored(np.dtype(np.uint8), (self.size,), self.source, 0)}, 0, sink, evaluator)
+
+
+def write_tensors(tensors: Mapping[str, Tensor], position: int, sink: Sink, evaluator: Evaluator) -> None:
+    """Write the tensors end to end, from `position` in the file. Untouched ones share their blocks where they can."""
+    shared: dict[str, Callable[[], None]] = {}
+    for name, tensor in tensors.items():
+        if isinstance(sink, FileSink) and isinstance(tensor, Stored) and tensor.strides is None:
+            span = tensor.source, tensor.offset, tensor.nbytes
+            shared |= {name: partial(sink.share, *span)} if sink.can_share(*span, position) else {}
+        position += tensor.nbytes
+    for is_shared, names in groupby(tensors, shared.__contains__):
+        if is_shared:
+            for name in names:
+                shared[name]()
+        else:
+            for _, data in evaluator.stream_bytes({name: tensors[name] for name in names}):
+                sink.write(data)
 
 
 def sort_naturally(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """Devices, and the implementation of the kernels for each."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from typing import Protocol
 
@@ -22,7 +22,7 @@ class Backend(Protocol):
     def combine(
         self,
         anchor: Array | None,
-        differences: Sequence[tuple[float, Array, Array | None]],
+        differences: Iterable[tuple[float, Array, Array | None]],
         work: DType,
         dtype: DType,
     ) -> tuple[Array, int, float, float, float, float]: ...

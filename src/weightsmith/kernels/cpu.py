@@ -1,10 +1,11 @@
 """Casts and weighted sums on the CPU: each reads, computes, rounds and checks in one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from weightsmith.buffers import allocate
 from weightsmith.kernels.dtypes import FLOAT8, FLOAT32, Array, DType
 from weightsmith.kernels.floats import accumulate, flatten, narrow, to_bits, widen
 from weightsmith.kernels.jit import kernel
@@ -19,12 +20,12 @@ def convert(values: Array, dtype: DType) -> tuple[Array, int, int]:
     if dtype in FLOAT8:
         out = values.astype(dtype)
         return out, int(np.sum(~np.isfinite(values))), int(np.sum(~np.isfinite(out)))
-    out = np.empty(values.shape, dtype)
+    out = allocate(values.shape, dtype)
     return out, *_convert(flatten(out), flatten(values))
 
 
 def combine(
-    anchor: Array | None, differences: Sequence[Difference], work: DType, dtype: DType
+    anchor: Array | None, differences: Iterable[Difference], work: DType, dtype: DType
 ) -> tuple[Array, int, float, float, float, float]:
     """Compute `anchor + sum(differences)` in `work`, and round it to `dtype`.
 
@@ -35,14 +36,14 @@ def combine(
         out, before, after = convert(exact, dtype)
         error = float(np.sum(np.square(out.astype(FLOAT32) - exact)))
         return out, bad + after - before, update, error, moved, magnitude
-    partial = None
-    for weight, plus, minus in differences[:-1]:
-        total = np.empty(plus.size, work)
+    partial, rest = None, iter(differences)
+    weight, plus, minus = next(rest)
+    for following in rest:
+        total = allocate((plus.size,), work)
         if _sum(work.type(weight), *(arrays := _flatten_all(total, None, partial, plus, minus))):
             _sum_carefully(work.type(weight), *arrays)
-        partial = total
-    weight, plus, minus = differences[-1]
-    out = np.empty(plus.shape, dtype)
+        partial, (weight, plus, minus) = total, following
+    out = allocate(plus.shape, dtype)
     arrays = _flatten_all(out, anchor, partial, plus, minus)
     # The careful loop is three times slower, so it measures a sample, unless the quick one met a special value.
     sample = max(out.size // 32, SMALLEST_SAMPLE)
@@ -60,7 +61,8 @@ def _flatten_all(*arrays: Array | None) -> list[Array | None]:
 
 
 def matmul(left: Array, right: Array) -> Array:
-    return np.asarray(left @ right)
+    shape = (*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+    return np.asarray(np.matmul(left, right, out=allocate(shape, np.result_type(left, right))))
 
 
 @kernel

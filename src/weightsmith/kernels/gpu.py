@@ -1,6 +1,6 @@
 """The kernels in torch, for a GPU. Arrays come and go as NumPy's, so the device only ever holds a few tiles."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +36,7 @@ class TorchKernels:
 
     @_explain_out_of_memory()
     def combine(
-        self, anchor: Array | None, differences: Sequence[tuple[float, Array, Array | None]], work: DType, dtype: DType
+        self, anchor: Array | None, differences: Iterable[tuple[float, Array, Array | None]], work: DType, dtype: DType
     ) -> tuple[Array, int, float, float, float, float]:
         precision, update = _to_torch_dtype(work), None
         for weight, plus, minus in differences:

@@ -5,13 +5,16 @@ import mmap
 import os
 import stat
 import sys
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from weightsmith.buffers import allocate, find_pool
 from weightsmith.errors import WeightsmithError
+from weightsmith.storage import direct
 from weightsmith.storage.source import Bytes, Folder, Source
 
 DEEPEST_SUBFOLDER = 2
@@ -27,17 +30,36 @@ class LocalFile(Source):
     modified: int
 
     def read(self, offset: int, size: int) -> Bytes:
-        data = np.empty(size, np.uint8)
         with self._open() as file:
             if size >= BULK:
                 _read_ahead(file.fileno(), offset + READS_AHEAD * size, size)
-            file.seek(offset)
-            rest = data.data
-            while rest:
-                if not (count := file.readinto(rest)):
-                    raise self.make_changed_error()
-                rest = rest[count:]
-            self._check_status(os.fstat(file.fileno()))  # last, to notice a write during the read too
+            return self._read_plainly(file, offset, size)
+
+    def read_tile(
+        self, offset: int, size: int, least_speed: float, wait: Callable[[], AbstractContextManager[None]]
+    ) -> Bytes:
+        """Read around the page cache, inside `wait()`, if the bytes are not in it and the disk has `least_speed`."""
+        if direct.IS_AVAILABLE and (pool := find_pool(size)):
+            with self._open() as file:
+                if direct.is_cached(descriptor := file.fileno(), offset, size):
+                    return self._read_plainly(file, offset, size)
+                if direct.is_worthwhile(device := os.fstat(descriptor).st_dev, least_speed):
+                    with wait():
+                        data = direct.read(descriptor, device, offset, size, pool)
+                    if data is not None:
+                        self._check_status(os.fstat(descriptor))
+                        return data
+        return self.read(offset, size)
+
+    def _read_plainly(self, file: io.FileIO, offset: int, size: int) -> Bytes:
+        data = allocate((size,), np.uint8)
+        file.seek(offset)
+        rest = data.data
+        while rest:
+            if not (count := file.readinto(rest)):
+                raise self.make_changed_error()
+            rest = rest[count:]
+        self._check_status(os.fstat(file.fileno()))  # last, to notice a write during the read too
         return data
 
     def view(self, offset: int, size: int) -> Bytes:

@@ -2,9 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+
+from weightsmith.buffers import allocate
+from weightsmith.kernels.dtypes import Array, DType
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
@@ -70,6 +73,28 @@ def split_into_tiles(shape: Shape, elements: int) -> Iterator[Box]:
 
 def shift_box(box: Box, corner: Shape) -> Box:
     return tuple(slice(axis.start + by, axis.stop + by) for axis, by in zip(box, corner, strict=True))
+
+
+def contains(box: Box, other: Box) -> bool:
+    return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(box, other, strict=True))
+
+
+def intersect(box: Box, other: Box) -> Box:
+    """Return what the boxes share, counted from the corner of the first."""
+    pairs = zip(box, other, strict=True)
+    return tuple(slice(max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start) for a, b in pairs)
+
+
+def assemble(box: Box, dtype: DType, parts: Iterable[tuple[Box, Array]]) -> Array:
+    """Put a box's values together from those of boxes that cover it."""
+    out = None
+    for part, values in parts:
+        if contains(part, box):
+            return values if part == box else values[intersect(part, box)]
+        out = allocate(extent(box), dtype) if out is None else out
+        out[intersect(box, part)] = values[intersect(part, box)]
+    assert out is not None
+    return out
 
 
 def halve_box(box: Box, axis: int) -> tuple[Box, Box]:

@@ -7,12 +7,11 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
 import xxhash
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import Array, DType, as_bytes
-from weightsmith.tensors.boxes import Box, Grid, extent
+from weightsmith.tensors.boxes import Box, Grid, assemble
 from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.tensor import Tensor
 
@@ -43,20 +42,9 @@ class Chunked(Tensor):
         return self.grid.elements
 
     def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
-        indices = self.grid.find_chunks(box)
-        if self.grid.locate(indices[0]) == box:
-            return evaluator.convert(self.read_chunk(indices[0], box, evaluator), dtype)
-        out = np.empty(extent(box), self.dtype)
-        for index in indices:
-            chunk = self.grid.locate(index)
-            out[_intersect(box, chunk)] = self.read_chunk(index, chunk, evaluator)[_intersect(chunk, box)]
-        return evaluator.convert(out, dtype)
-
-
-def _intersect(box: Box, other: Box) -> Box:
-    """Return what the boxes share, counted from the corner of the first."""
-    pairs = zip(box, other, strict=True)
-    return tuple(slice(max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start) for a, b in pairs)
+        chunks = ((index, self.grid.locate(index)) for index in self.grid.find_chunks(box))
+        parts = ((chunk, self.read_chunk(index, chunk, evaluator)) for index, chunk in chunks)
+        return evaluator.convert(assemble(box, self.dtype, parts), dtype)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """Where and when tensors are computed. Results come back in order, so nothing depends on the threads' timing."""
 
-import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -15,17 +15,20 @@ from threadpoolctl import threadpool_limits
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.backend import TORCH_TILE, Backend, load_kernels
 from weightsmith.kernels.dtypes import FLOAT16, FLOATS, Array, DType, as_bytes
+from weightsmith.storage.direct import FAST, FAST_TO_REREAD
 from weightsmith.storage.prefetch import Prefetcher
 from weightsmith.tensors.boxes import Box, split_into_tiles
-from weightsmith.tensors.graph import forecast_reads, list_statistics
+from weightsmith.tensors.budget import plan_budget
+from weightsmith.tensors.caches import KeptTensor, TileCache
+from weightsmith.tensors.graph import Node, find_shared, forecast_reads
+from weightsmith.tensors.passes import Passes
+from weightsmith.tensors.workers import Workers
 
 if TYPE_CHECKING:
     from weightsmith.tensors.tensor import Tensor
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-MOST_THREADS_BY_DEFAULT = 8  # more only add memory: one file is written no faster
 
 
 class NotFiniteError(WeightsmithError):
@@ -51,16 +54,27 @@ class Rounding:
         return max(0.0, 1 - self.error / self.update) if self.update else None
 
 
+class _Tile(NamedTuple):
+    step: int
+    name: str
+    box: Box
+    shared: Container[Hashable]
+    kept: Mapping[Hashable, KeptTensor]
+
+
 @dataclass(frozen=True)
 class Evaluator:
     """What every node is handed along with a box. The default computes on the CPU, on the caller's thread."""
 
     device: str = "cpu"  # as `resolve_device` returns it
-    threads: int = 1
-    pool: ThreadPoolExecutor | None = None
+    workers: Workers | None = None  # to spread work over; a worker's own evaluator has none
+    cores: SimpleQueue[None] | None = None  # where a worker may put its core while it waits
     rounding: Rounding | None = None  # where to count what rounding does to updates
+    tile_cache: TileCache | None = None
+    kept: Mapping[Hashable, KeptTensor] = field(default_factory=dict)  # by the tensors' keys
+    direct_from: float | None = FAST  # the speed of a disk from which reads go around the page cache
     prefetcher: Prefetcher | None = None
-    scratch: Path | None = None  # where prefetched bytes may spill
+    scratch: Path | None = None  # where prefetched bytes and intermediate results may spill
     cleanup: ExitStack | None = None  # stops the downloads that a failure leaves running
 
     @property
@@ -70,7 +84,52 @@ class Evaluator:
     @property
     def uncounted(self) -> "Evaluator":
         """For intermediate values, whose rounding is not the result's."""
-        return replace(self, rounding=None) if self.rounding else self
+        return self._with(rounding=None) if self.rounding else self
+
+    @property
+    def for_statistics(self) -> "Evaluator":
+        """Their inputs will be read again. They hold a lock, so they keep their core, which a waiter might take."""
+        return self._with(rounding=None, tile_cache=None, cores=None, direct_from=self.direct_from and FAST_TO_REREAD)
+
+    def begin_tile(self, shared: Container[Hashable], **changes: Any) -> "Evaluator":
+        return self._with(tile_cache=TileCache(shared), **changes)
+
+    def for_reading(self, node: Node) -> "Evaluator":
+        """Begin a tile of a node, unless this is already inside one."""
+        return self if self.tile_cache else self.begin_tile(find_shared([node]))
+
+    def _with(self, **changes: Any) -> "Evaluator":
+        """Do what `dataclasses.replace` does in a fifth of its time, which is spent holding the GIL for each tile."""
+        copy = object.__new__(Evaluator)
+        vars(copy).update(vars(self), **changes)
+        return copy
+
+    def fetch(self, tensor: "Tensor", box: Box, dtype: DType | None) -> Array:
+        """Call `tensor.fetch`, unless its exact values are wanted and are at hand."""
+        if dtype is not None or not (self.kept or (self.tile_cache and self.tile_cache.shared)):
+            return tensor.fetch(box, dtype, self)
+
+        def compute(part: Box) -> Array:
+            return tensor.fetch(part, None, self)
+
+        def look_up(part: Box) -> Array:
+            return kept.fetch(part, compute) if kept else compute(part)
+
+        kept = self.kept.get(key := tensor.key)
+        if self.tile_cache and key in self.tile_cache.shared:
+            return self.tile_cache.fetch(key, box, look_up)
+        return kept.fetch(box, compute) if kept else tensor.fetch(box, None, self)
+
+    @contextmanager
+    def lend_core(self) -> Iterator[None]:
+        """Let another thread compute while this one waits for the disk."""
+        if self.cores:
+            self.cores.put(None)
+        try:
+            yield
+        finally:
+            if self.cores:
+                self.cores.get()
 
     def convert(self, values: Array, dtype: DType | None) -> Array:
         """Cast stored values. NaN and Inf pass through, but the cast may make none."""
@@ -85,14 +144,14 @@ class Evaluator:
 
     def map(self, function: Callable[[Item, "Evaluator"], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Call the function a few items ahead. It gets an evaluator without threads, so nesting cannot deadlock."""
-        if not self.pool:
+        if not self.workers:
             yield from (function(item, self) for item in items)
             return
-        worker = replace(self, pool=None)
+        worker, budget = self._with(workers=None, cores=self.workers.cores, tile_cache=None), self.workers.budget
         ahead: deque[Future[Result]] = deque()
         for item in items:
-            ahead.append(self.pool.submit(function, item, worker))
-            if len(ahead) > 2 * self.threads:
+            ahead.append(self.workers.submit(function, item, worker))
+            if len(ahead) > 2 * budget.threads // budget.files + budget.readers:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
@@ -107,43 +166,38 @@ class Evaluator:
     ) -> Iterator[tuple[str, Box, Result]]:
         """Call `function(name, box, evaluator)` on each tile of each group of tensors of one shape, in order.
 
-        Remote bytes are fetched ahead. A statistic is computed just before the first group that needs it, and released
-        after the last. A caller that may stop early sets `on_demand`, so that no tile is computed before it is wanted.
+        Remote bytes are fetched ahead, and so are the next group's statistics. Each is released after the last group
+        that needs it. A caller that may stop early sets `on_demand`, so that nothing is computed before it is wanted.
         """
-        needs = {name: [need for tensor in group for need in list_statistics(tensor)] for name, group in groups.items()}
-        last_users = {statistic: name for name, statistics in needs.items() for statistic in statistics}
         prefetcher = Prefetcher(forecast_reads(groups.values()), self.scratch)
         evaluator = replace(self, prefetcher=prefetcher)
+        passes = Passes(list(groups.values()), evaluator, look_ahead=not on_demand)
 
-        def list_tiles() -> Iterator[tuple[int, str, Box]]:
+        def list_tiles() -> Iterator[_Tile]:
             for step, (name, group) in enumerate(groups.items()):
                 with name_failures(name):
-                    for statistic in needs[name]:
-                        statistic.evaluate(evaluator)  # on this thread, from which its own tiles can spread
-                size = elements or max(map(self._choose_tile_size, group))
-                yield from ((step, name, box) for box in split_into_tiles(group[0].shape, size))
+                    kept = passes.prepare(step)
+                size, shared = elements or max(map(self._choose_tile_size, group)), find_shared(group)
+                yield from (_Tile(step, name, box, shared, kept) for box in split_into_tiles(group[0].shape, size))
 
-        def run(tile: tuple[int, str, Box], worker: Evaluator) -> tuple[int, str, Box, Result, Rounding]:
-            (step, name, box), rounding = tile, Rounding()  # one for each tile, so that they add up in order
-            with name_failures(name):
-                return step, name, box, function(name, box, replace(worker, rounding=rounding)), rounding
+        def run(tile: _Tile, worker: Evaluator) -> tuple[_Tile, Result, Rounding]:
+            rounding = Rounding()  # one for each tile, so that they add up in order
+            worker = worker.begin_tile(tile.shared, kept=tile.kept, rounding=rounding)
+            with name_failures(tile.name):
+                return tile, function(tile.name, tile.box, worker), rounding
 
-        with ExitStack() as stack:
-            stack.callback(prefetcher.close)
-            if on_demand:
-                for statistic in last_users:
-                    stack.callback(statistic.release)
-            else:
-                (self.cleanup or stack).callback(prefetcher.close)
+        with closing(prefetcher), closing(passes):
+            if not on_demand:
+                if self.cleanup:
+                    self.cleanup.callback(prefetcher.close)
                 prefetcher.start()
-            runner = replace(evaluator, pool=None) if on_demand else evaluator
-            for step, name, box, result, rounding in runner.map(run, list_tiles()):
+            runner = replace(evaluator, workers=None) if on_demand else evaluator
+            for (step, name, box, *_), result, rounding in runner.map(run, list_tiles()):
                 if self.rounding:
                     self.rounding.add(rounding)
                 if tuple(axis.stop for axis in box) == groups[name][0].shape:  # the group's last tile
                     prefetcher.finish(step)
-                    for statistic in (need for need in needs[name] if last_users[need] == name):
-                        statistic.release()
+                    passes.finish(step)
                 yield name, box, result
                 prefetcher.start()
 
@@ -163,16 +217,13 @@ SERIAL = Evaluator()
 
 
 @contextmanager
-def open_evaluator(threads: int | None = None, device: str = "cpu") -> Iterator[Evaluator]:
-    """Start an evaluator with threads of its own, by default one for each core."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = threads or min(cores, MOST_THREADS_BY_DEFAULT)
+def open_evaluator(threads: int | None = None, device: str = "cpu", memory: int | None = None) -> Iterator[Evaluator]:
+    """Start an evaluator with threads of its own, by default one for each core, as far as the memory allows."""
     # Once it has freed a block this large, glibc reuses smaller ones instead of mapping fresh pages for each.
     np.empty(24 << 20, np.uint8)
     with threadpool_limits(1, "blas"), ExitStack() as cleanup:
-        pool = ThreadPoolExecutor(threads, "weightsmith")
-        cleanup.callback(pool.shutdown, cancel_futures=True)
-        yield Evaluator(device, threads, pool, cleanup=cleanup)
+        workers = cleanup.enter_context(closing(Workers(plan_budget(threads, memory))))
+        yield Evaluator(device, workers, cleanup=cleanup)
 
 
 @contextmanager

@@ -3,17 +3,18 @@
 The functions must be defined at the top of a module, so that the nodes can be pickled.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from weightsmith.buffers import allocate
 from weightsmith.kernels.dtypes import FLOAT64, Array, DType
-from weightsmith.tensors.boxes import Box, Shape, c_strides, extent, shift_box, split_into_tiles
+from weightsmith.tensors.boxes import Box, Grid, Shape, c_strides, extent, shift_box, split_into_tiles
 from weightsmith.tensors.evaluator import Evaluator
-from weightsmith.tensors.graph import Node, Statistic
+from weightsmith.tensors.graph import Node, Reduction, Statistic
 from weightsmith.tensors.statistics import Broadcast
 from weightsmith.tensors.tensor import TILE, Computed, Tensor, choose_working_dtype
 
@@ -54,9 +55,9 @@ class Call(Node):
     def shape(self) -> Shape:
         return self.tensors[0].shape
 
-    def split(self, shape: Shape) -> Iterator[Box]:
-        size = choose_block_size(len(self.tensors))
-        return split_into_tiles(shape, max(size, shape[-1]) if self.whole_rows else size)
+    @cached_property
+    def block_size(self) -> int:
+        return max(choose_block_size(len(self.tensors)), self.shape[-1] if self.whole_rows else 0)
 
     def __call__(self, box: Box, evaluator: Evaluator) -> Any:
         with np.errstate(all="ignore"):  # what is not finite is reported when it is rounded, with the tensor's name
@@ -97,31 +98,45 @@ class Formula(Computed):
         if self.call.whole_rows:
             span, columns = (*box[:-1], slice(0, self.shape[-1])), box[-1]
         corner = tuple(axis.start for axis in span)
-        blocks = (self.call(shift_box(block, corner), evaluator) for block in self.call.split(extent(span)))
+        boxes = split_into_tiles(extent(span), self.call.block_size)
+        blocks = (self.call(shift_box(block, corner), evaluator) for block in boxes)
         parts = [np.ascontiguousarray(block[..., columns], self.precision).reshape(-1) for block in blocks]
-        return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(extent(box))
+        if len(parts) == 1:
+            return parts[0].reshape(extent(box))
+        np.concatenate(parts, out=(out := allocate(extent(box), self.precision)).reshape(-1))
+        return out
 
 
 @dataclass(frozen=True, eq=False)
-class BlockSum(Statistic[Array]):
+class _BlockResults(Reduction[Array]):
+    call: Call
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.call.shape, self.call.block_size)
+
+    def start(self) -> list[Any]:
+        return []
+
+    def measure(self, box: Box, evaluator: Evaluator) -> Any:
+        return self.call(box, evaluator)
+
+    def add(self, total: list[Any], box: Box, part: Any) -> None:
+        total.append(part)
+
+
+class BlockSum(_BlockResults):
     """The float64 sum of what the call gives for each block."""
 
-    call: Call
-
-    def compute(self, evaluator: Evaluator) -> Array:
-        parts = evaluator.map(self.call, self.call.split(self.call.shape))
-        return np.asarray(sum(np.asarray(part, FLOAT64) for part in parts))
+    def finish(self, total: list[Any], evaluator: Evaluator) -> Array:
+        return np.asarray(sum(np.asarray(part, FLOAT64) for part in total))
 
 
-@dataclass(frozen=True, eq=False)
-class RowValues(Statistic[Array]):
+class RowValues(_BlockResults):
     """The one number that the call gives for each row."""
 
-    call: Call
-
-    def compute(self, evaluator: Evaluator) -> Array:
-        parts = evaluator.map(self.call, self.call.split(self.call.shape))
-        return np.concatenate([part.reshape(-1) for part in parts]).reshape(*self.call.shape[:-1], 1)
+    def finish(self, total: list[Any], evaluator: Evaluator) -> Array:
+        return np.concatenate([part.reshape(-1) for part in total]).reshape(*self.call.shape[:-1], 1)
 
 
 @dataclass(frozen=True, eq=False)

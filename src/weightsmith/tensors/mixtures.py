@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from weightsmith.kernels.dtypes import FLOAT64, Array, DType
-from weightsmith.tensors.boxes import Box, along, extent, split_into_tiles, whole
+from weightsmith.tensors.boxes import Box, Grid, along, extent, whole
 from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.formulas import choose_block_size
-from weightsmith.tensors.graph import Node, Statistic
+from weightsmith.tensors.graph import Node, Reduction
 from weightsmith.tensors.sums import Change, WeightedSum
 from weightsmith.tensors.tensor import TILE, Arithmetic, Computed, Tensor
 from weightsmith.tensors.views import Slice
@@ -21,7 +21,7 @@ WeightRule = Callable[..., Array]
 
 
 @dataclass(frozen=True, eq=False)
-class MixtureWeights(Statistic[Array]):
+class MixtureWeights(Reduction[Array]):
     """The rule's weights for whole tensors, or for each line along `axis`, which stays with length one."""
 
     terms: tuple[Tensor, ...]
@@ -29,16 +29,25 @@ class MixtureWeights(Statistic[Array]):
     rule: WeightRule
     arguments: tuple[Any, ...]
 
-    def compute(self, evaluator: Evaluator) -> Array:
-        shape, count = self.terms[0].shape, len(self.terms)
-        lines = () if self.axis is None else extent(along(whole(shape), self.axis, 0, 1))
-        gram = np.zeros((count, count, *lines))
-        for box, part in evaluator.map(self._multiply_terms, split_into_tiles(shape, choose_block_size(count))):
-            gram[whole((count, count)) + (() if self.axis is None else along(box, self.axis, 0, 1))] += part
-        # Terms with NaN or Inf have no angle. Taken as parallel, they are averaged, which keeps a shared mask of -inf.
-        return self.rule(np.where(np.isfinite(gram).all((0, 1)), gram, 1), *self.arguments)
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.terms[0].shape, choose_block_size(len(self.terms)))
 
-    def _multiply_terms(self, box: Box, evaluator: Evaluator) -> tuple[Box, Array]:
+    def _locate(self, box: Box) -> Box:
+        return whole((len(self.terms),) * 2) + (() if self.axis is None else along(box, self.axis, 0, 1))
+
+    def start(self) -> Array:
+        return np.zeros(extent(self._locate(self.terms[0].bounds)))
+
+    def add(self, total: Array, box: Box, part: Array) -> None:
+        total[self._locate(box)] += part
+
+    def finish(self, total: Array, evaluator: Evaluator) -> Array:
+        # Terms with NaN or Inf have no angle. Taken as parallel, they are averaged, which keeps a shared mask of -inf.
+        return self.rule(np.where(np.isfinite(total).all((0, 1)), total, 1), *self.arguments)
+
+    def measure(self, box: Box, evaluator: Evaluator) -> Array:
+        """Compute the block's Gram matrix."""
         from weightsmith.kernels.floats import flatten
         from weightsmith.kernels.merge_methods import compute_dots
 
@@ -46,13 +55,13 @@ class MixtureWeights(Statistic[Array]):
             lines = np.array(
                 [np.moveaxis(term.fetch_as(box, FLOAT64, evaluator), self.axis, -1) for term in self.terms]
             )
-            return box, np.expand_dims(np.einsum("i...k,j...k->ij...", lines, lines), self.axis + 2)
+            return np.expand_dims(np.einsum("i...k,j...k->ij...", lines, lines), self.axis + 2)
         blocks = [flatten(term.fetch_exact(box, evaluator)) for term in self.terms]
         gram = np.empty((len(blocks), len(blocks)))
         for i, j in itertools.combinations(range(len(blocks)), 2) if len(blocks) > 1 else [(0, 0)]:
             gram[i, i], gram[i, j], gram[j, j] = compute_dots(blocks[i], blocks[j])
             gram[j, i] = gram[i, j]
-        return box, gram
+        return gram
 
 
 @dataclass(frozen=True)

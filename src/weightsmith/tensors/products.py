@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from weightsmith.kernels.dtypes import Array
-from weightsmith.tensors.boxes import Box
+from weightsmith.tensors.boxes import Box, Grid
 from weightsmith.tensors.evaluator import Evaluator
-from weightsmith.tensors.graph import Statistic
+from weightsmith.tensors.graph import Reduction
 from weightsmith.tensors.statistics import Loaded
 from weightsmith.tensors.stored import zeros
 from weightsmith.tensors.tensor import TILE, Computed, Tensor, choose_working_dtype
@@ -61,20 +61,27 @@ class Kronecker(Computed):
 
 
 @dataclass(frozen=True, eq=False)
-class NormRatios(Statistic[Array]):
+class NormRatios(Reduction[Array]):
     """What to multiply a tensor by, so that its norms over the axes where `norms` has length one become `norms`."""
 
     tensor: Tensor
     norms: Tensor
 
-    def compute(self, evaluator: Evaluator) -> Array:
-        squares = np.zeros(self.norms.shape)
-        for box, part in evaluator.map(self._sum_squares, self.tensor.tiles()):
-            squares[box] += part
-        with np.errstate(divide="ignore", invalid="ignore"):  # the kernels report what is not finite, by name
-            return np.asarray(self.norms.read(dtype=squares.dtype, evaluator=evaluator) / np.sqrt(squares))
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.tensor.shape, self.tensor.tile)
 
-    def _sum_squares(self, box: Box, evaluator: Evaluator) -> tuple[Box, Array]:
+    def start(self) -> Array:
+        return np.zeros(self.norms.shape)
+
+    def add(self, total: Array, box: Box, part: tuple[Box, Array]) -> None:
+        total[part[0]] += part[1]
+
+    def finish(self, total: Array, evaluator: Evaluator) -> Array:
+        with np.errstate(divide="ignore", invalid="ignore"):  # the kernels report what is not finite, by name
+            return np.asarray(self.norms.read(dtype=total.dtype, evaluator=evaluator) / np.sqrt(total))
+
+    def measure(self, box: Box, evaluator: Evaluator) -> tuple[Box, Array]:
         values = _widen(self.tensor, box, evaluator)
         summed = tuple(axis for axis, size in enumerate(self.norms.shape) if size == 1)
         place = tuple(slice(0, 1) if axis in summed else bounds for axis, bounds in enumerate(box))

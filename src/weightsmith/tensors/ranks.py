@@ -1,16 +1,15 @@
 """Exact ranks by magnitude, found without sorting: one or two histograms of the float32 bits, and a short scan."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from weightsmith.kernels.dtypes import FLOAT32, Array
-from weightsmith.tensors.boxes import Box, c_strides, find_offset, split_into_tiles
+from weightsmith.tensors.boxes import Box, Grid, c_strides, find_offset, split_into_tiles
 from weightsmith.tensors.evaluator import Evaluator
-from weightsmith.tensors.graph import Statistic
+from weightsmith.tensors.graph import Reduction, Statistic
 from weightsmith.tensors.tensor import TILE, Tensor
 
 SEGMENTS = 16  # histograms are kept for each, so the scan reads only one
@@ -31,42 +30,63 @@ ABOVE_ALL = Cut(0xFFFFFFFF, 0)
 
 
 @dataclass(frozen=True, eq=False)
-class Cuts(Statistic[list[Cut]]):
+class Cuts(Reduction[list[Cut]]):
     """For each count, the cut that has exactly so many elements above it."""
 
     tensor: Tensor
     counts: tuple[int, ...] | Statistic[tuple[int, ...]]
 
-    def compute(self, evaluator: Evaluator) -> list[Cut]:
-        from weightsmith.kernels.merge_methods import BINS, LOW_BITS, count_high_bits, count_low_bits
+    @cached_property
+    def grid(self) -> Grid:
+        return Grid(self.tensor.shape, TILE)
+
+    @property
+    def _segment_length(self) -> int:
+        return max(1, -(-len(self.grid) // SEGMENTS))
+
+    def start(self) -> Array:
+        """Return histograms by segment and bin."""
+        from weightsmith.kernels.merge_methods import BINS
+
+        return np.zeros((max(1, -(-len(self.grid) // self._segment_length)), BINS), np.uint32)
+
+    def measure(self, box: Box, evaluator: Evaluator) -> Array:
+        from weightsmith.kernels.merge_methods import BINS, count_high_bits
+
+        count_high_bits(self._read_flat(box, evaluator), part := np.zeros(BINS, np.uint32))
+        return part
+
+    def add(self, total: Array, box: Box, part: Array) -> None:
+        total[self.grid.find_chunks(box)[0] // self._segment_length if self.tensor.size else 0] += part
+
+    def _count_low_bits(self, numbers: list[int], boxes: list[Box], evaluator: Evaluator) -> dict[int, Array]:
+        """Count the keys within each of these bins, in one more pass."""
+        from weightsmith.kernels.merge_methods import BINS, count_low_bits
+
+        def count(box: Box, worker: Evaluator) -> tuple[Box, Array]:
+            values, parts = self._read_flat(box, worker), np.zeros((len(numbers), BINS), np.uint32)
+            for number, part in zip(numbers, parts, strict=True):
+                count_low_bits(number // 2, values, part)
+            return box, parts
+
+        totals = {number: self.start() for number in numbers}
+        for box, parts in evaluator.map(count, boxes if numbers else ()):
+            for total, part in zip(totals.values(), parts, strict=True):
+                self.add(total, box, part)
+        return totals
+
+    def finish(self, total: Array, evaluator: Evaluator) -> list[Cut]:
+        from weightsmith.kernels.merge_methods import LOW_BITS
 
         counts = self.counts.evaluate(evaluator) if isinstance(self.counts, Statistic) else self.counts
-        boxes = list(split_into_tiles(self.tensor.shape, TILE))
-        length = -(-len(boxes) // SEGMENTS)
-
-        def make_histograms(counters: list[Callable[[Array, Array], None]]) -> Array:
-            """Count in one pass over the tensor. The axes are counter, segment and bin."""
-
-            def count(box: Box, worker: Evaluator) -> Array:
-                values, part = self._read_flat(box, worker), np.zeros((len(counters), BINS), np.uint32)
-                for counter, histogram in zip(counters, part, strict=True):
-                    counter(values, histogram)
-                return part
-
-            found = np.zeros((len(counters), -(-len(boxes) // length), BINS), np.uint32)
-            for number, part in enumerate(evaluator.map(count, boxes if counters else ())):
-                found[:, number // length] += part
-            return found
-
-        (high,) = make_histograms([count_high_bits])
-        overall = high.sum(0, np.int64)
+        boxes, length = list(split_into_tiles(self.tensor.shape, TILE)), self._segment_length
+        overall = total.sum(0, np.int64)
         bins = {count: _descend(overall, count) for count in counts if count}
         # Differences of 16-bit floats seldom have low bits, and then there is no second pass.
-        mixed = sorted({number for number, _ in bins.values() if number % 2})
-        low = dict(zip(mixed, make_histograms([partial(count_low_bits, number // 2) for number in mixed]), strict=True))
+        low = self._count_low_bits(sorted({number for number, _ in bins.values() if number % 2}), boxes, evaluator)
         cuts = {0: ABOVE_ALL}
         for count, (number, ties) in bins.items():
-            key, by_segment = number // 2 << LOW_BITS, high[:, number]
+            key, by_segment = number // 2 << LOW_BITS, total[:, number]
             if number in low:
                 low_bits, ties = _descend(low[number].sum(0, np.int64), ties)
                 key, by_segment = key | low_bits, low[number][:, low_bits]
@@ -75,7 +95,7 @@ class Cuts(Statistic[list[Cut]]):
         return [cuts[count] for count in counts]
 
     def _read_flat(self, box: Box, evaluator: Evaluator) -> Array:
-        return np.ascontiguousarray(self.tensor.fetch_as(box, FLOAT32, evaluator)).reshape(-1)
+        return np.ascontiguousarray(self.tensor.fetch_as(box, FLOAT32, evaluator.for_reading(self))).reshape(-1)
 
     def _find_end(self, key: int, ties: int, boxes: list[Box], evaluator: Evaluator) -> int:
         """Find the flat index that follows the last of the first `ties` elements with this key."""

@@ -44,6 +44,8 @@ class TopSingular(Statistic[tuple[Array, ...]]):
     matrix: Tensor
     rank: int
 
+    is_slow = True
+
     def compute(self, evaluator: Evaluator) -> tuple[Array, ...]:
         long_axis = int(self.matrix.shape[1] > self.matrix.shape[0])
         quick = min(self.matrix.shape) >= LANCZOS_PAYS * (self.rank + SPARE) and self.matrix.precision != FLOAT64
@@ -133,6 +135,8 @@ class LeadingQR(Statistic[tuple[Array, ...]]):
 
     matrix: Tensor
     rank: int
+
+    is_slow = True
 
     def compute(self, evaluator: Evaluator) -> tuple[Array, ...]:
         basis = np.linalg.qr(self.matrix.read((slice(None), slice(self.rank)), FLOAT64, evaluator))[0]

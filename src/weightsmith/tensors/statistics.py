@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from weightsmith.kernels.dtypes import FLOAT64, Array, DType, have_same_bits
-from weightsmith.tensors.boxes import Box
+from weightsmith.tensors.boxes import Box, Grid, along, extent
 from weightsmith.tensors.evaluator import SERIAL, Evaluator
-from weightsmith.tensors.graph import Statistic
+from weightsmith.tensors.graph import Reduction, Statistic
 from weightsmith.tensors.tensor import Computed, Tensor, choose_working_dtype
 
 
@@ -22,21 +22,27 @@ class Loaded(Statistic[Array]):
 
 
 @dataclass(frozen=True, eq=False)
-class AxisMean(Statistic[Array]):
+class AxisMean(Reduction[Array]):
     """The float64 mean along one axis, which stays as an axis of length one."""
 
     tensor: Tensor
     axis: int
 
-    def compute(self, evaluator: Evaluator) -> Array:
-        shape, axis = self.tensor.shape, self.axis
-        total = np.zeros((*shape[:axis], 1, *shape[axis + 1 :]))
-        for box, part in evaluator.map(self._sum, self.tensor.tiles()):
-            total[(*box[:axis], slice(None), *box[axis + 1 :])] += part
-        return total / shape[axis]
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.tensor.shape, self.tensor.tile)
 
-    def _sum(self, box: Box, evaluator: Evaluator) -> tuple[Box, Array]:
-        return box, self.tensor.read(box, FLOAT64, evaluator).sum(self.axis, keepdims=True)
+    def start(self) -> Array:
+        return np.zeros(extent(along(self.tensor.bounds, self.axis, 0, 1)))
+
+    def measure(self, box: Box, evaluator: Evaluator) -> Array:
+        return np.asarray(self.tensor.read(box, FLOAT64, evaluator).sum(self.axis, keepdims=True))
+
+    def add(self, total: Array, box: Box, part: Array) -> None:
+        total[along(box, self.axis, 0, 1)] += part
+
+    def finish(self, total: Array, evaluator: Evaluator) -> Array:
+        return total / self.tensor.shape[self.axis]
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """A tensor that lies in a file."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from weightsmith.buffers import allocate
 from weightsmith.kernels.dtypes import Array, DType
+from weightsmith.storage.local import LocalFile
 from weightsmith.storage.prefetch import ByteRange
 from weightsmith.storage.remote import RemoteFile
 from weightsmith.storage.source import Source, memory_file
@@ -28,6 +30,11 @@ class Stored(Tensor):
 
     inputs = ()
     computed = False
+    is_stored = True
+
+    @property
+    def key(self) -> Hashable:
+        return self
 
     @property
     def tile(self) -> int:
@@ -47,7 +54,7 @@ class Stored(Tensor):
         if is_contiguous(shape, strides):
             data = self._read_bytes(start, math.prod(shape) * self.dtype.itemsize, evaluator, consume=True)
             return evaluator.convert(data.view(self.dtype).reshape(shape), dtype)
-        out = np.empty(shape, f"V{self.dtype.itemsize}")
+        out = allocate(shape, f"V{self.dtype.itemsize}")
         self._gather(out, box, evaluator)
         return evaluator.convert(out.view(self.dtype), dtype)
 
@@ -60,7 +67,11 @@ class Stored(Tensor):
         data = evaluator.prefetcher.supply(self.source, start, size, consume) if evaluator.prefetcher else None
         if data is not None:
             return data
-        return self.source.read(start, size) if consume else self.source.view(start, size)
+        if not consume:
+            return self.source.view(start, size)
+        if evaluator.direct_from is not None and isinstance(self.source, LocalFile):
+            return self.source.read_tile(start, size, evaluator.direct_from, evaluator.lend_core)
+        return self.source.read(start, size)
 
     def _gather(self, out: Array, box: Box, evaluator: Evaluator) -> None:
         (shape, start, strides), width = self._locate(box), self.dtype.itemsize

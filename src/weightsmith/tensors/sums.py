@@ -1,6 +1,7 @@
 """Weighted sums, computed differences first."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,12 +13,12 @@ from weightsmith.tensors.boxes import Box, Shape
 from weightsmith.tensors.combinations import Combination, correct_total
 from weightsmith.tensors.evaluator import Evaluator, NotFiniteError, Rounding
 from weightsmith.tensors.stored import zeros
-from weightsmith.tensors.tensor import TILE, Arithmetic, Tensor
+from weightsmith.tensors.tensor import Arithmetic, Tensor
 from weightsmith.tensors.views import Cast, cast
 
 Weight = Fraction | float
 
-LONG_SUM = 32  # reads and additions; a longer sum gets smaller tiles, and is multiplied out if it is used again
+LONG_SUM = 32  # reads and additions; a longer sum is multiplied out if it is used again
 
 
 class Change(NamedTuple):
@@ -40,20 +41,21 @@ class WeightedSum(Arithmetic):
         operands = {id(operand): operand for operand in self.operands}
         return len(self.changes) + sum(map(_estimate_cost, operands.values()))
 
-    @cached_property
-    def tile(self) -> int:
-        """Smaller for very many operands, whose values are all held at once."""
-        tile = max(operand.tile for operand in self.operands)
-        return tile if len(self.changes) <= LONG_SUM else min(tile, TILE * LONG_SUM // len(self.changes) + 1)
-
     def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
-        operands = {id(operand): operand for operand in self.operands}  # the anchor is often a subtrahend too
-        uncounted = evaluator.uncounted
-        values = {key: operand.fetch_exact(box, uncounted) for key, operand in operands.items()}
-        differences = [(weight, values[id(plus)], values.get(id(minus))) for weight, plus, minus in self.changes]
-        out, bad, *sums = evaluator.kernels.combine(
-            values.get(id(self.anchor)), differences, self.precision, self.precision if dtype is None else dtype
-        )
+        """Read each operand when its turn comes, so that memory does not grow with their number."""
+        uncounted, held = evaluator.uncounted, dict[int, Array]()
+        uses = Counter(map(id, self.operands))  # the anchor is often a subtrahend too
+
+        def read(operand: Tensor) -> Array:
+            if (key := id(operand)) not in held:
+                held[key] = uncounted.fetch(operand, box, None)
+            uses[key] -= 1
+            return held[key] if uses[key] else held.pop(key)
+
+        anchor = read(self.anchor) if self.anchor else None
+        differences = ((weight, read(plus), read(minus) if minus else None) for weight, plus, minus in self.changes)
+        work = self.precision
+        out, bad, *sums = evaluator.kernels.combine(anchor, differences, work, work if dtype is None else dtype)
         if dtype is not None:
             if bad:
                 raise NotFiniteError(dtype)

@@ -24,18 +24,20 @@ class Tensor(Node, ABC):
     dtype: DType
     shape: Shape
 
+    is_tensor = True
+
     def read(self, box: Box = (), dtype: Any = None, evaluator: Evaluator = SERIAL) -> Array:
         """Return the values in a box (by default all), rounded once to `dtype` (by default the tensor's own)."""
         box, dtype = clip_box(box, self.shape), self.dtype if dtype is None else np.dtype(dtype)
         if 0 in extent(box):
             return np.empty(extent(box), dtype)
-        values = self.fetch(box, dtype, evaluator)
+        values = self.fetch(box, dtype, evaluator.for_reading(self))
         assert (values.shape, values.dtype) == (extent(box), dtype), f"{type(self).__name__} broke its promise"
         return values
 
     def fetch_exact(self, box: Box, evaluator: Evaluator) -> Array:
         """Return unrounded values, in `precision`, which is how one node reads another."""
-        return self.fetch(box, None, evaluator.uncounted)
+        return evaluator.uncounted.fetch(self, box, None)
 
     def fetch_as(self, box: Box, dtype: DType, evaluator: Evaluator) -> Array:
         """Return `fetch_exact` in a working dtype. Unlike `fetch`, this lets computed NaN through."""

@@ -38,7 +38,7 @@ class Cast(Tensor):
     computed = True
 
     def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
-        return self.inner.fetch(box, dtype, evaluator)
+        return evaluator.fetch(self.inner, box, dtype)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Slice(Tensor):
         yield self.inner, shift_box(box, self.corner)
 
     def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
-        return self.inner.fetch(shift_box(box, self.corner), dtype, evaluator)
+        return evaluator.fetch(self.inner, shift_box(box, self.corner), dtype)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Permute(Tensor):
 
     def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
         ((inner, inner_box),) = self.locate_inputs(box)
-        return inner.fetch(inner_box, dtype, evaluator).transpose(self.axes)
+        return evaluator.fetch(inner, inner_box, dtype).transpose(self.axes)
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Reshape(Tensor):
         if count_span(shape, strides) > max(2 * math.prod(shape), TILE):  # the run is mostly unwanted elements
             axis = next(axis for axis, size in enumerate(shape) if size > 1)
             return np.concatenate([self.fetch(half, dtype, evaluator) for half in halve_box(box, axis)], axis)
-        parts = [inner.fetch(part, dtype, evaluator).reshape(-1) for inner, part in self.locate_inputs(box)]
+        parts = [evaluator.fetch(inner, part, dtype).reshape(-1) for inner, part in self.locate_inputs(box)]
         run = np.ascontiguousarray(_join(parts, 0))
         data = run.view(np.uint8).data
         return np.ndarray(shape, run.dtype, data, 0, [stride * run.itemsize for stride in strides])
@@ -140,7 +140,7 @@ class Concatenate(Tensor):
             yield self.parts[index], along(box, self.axis, first, last)
 
     def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
-        pieces = (part.fetch(inner_box, dtype, evaluator) for part, inner_box in self.locate_inputs(box))
+        pieces = (evaluator.fetch(part, inner_box, dtype) for part, inner_box in self.locate_inputs(box))
         return _join(
             [evaluator.convert(piece, self.precision if dtype is None else dtype) for piece in pieces], self.axis
         )
@@ -162,6 +162,8 @@ class Take(Tensor):
 
     def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
         wanted, order = np.unique(np.frombuffer(self.indices, np.int64)[box[self.axis]], return_inverse=True)
+        if self.rereads:
+            evaluator = replace(evaluator, direct_from=None)
         try:
             rows = self._fetch_rows(wanted, LARGEST_GAP, box, dtype, evaluator)
         except NotFiniteError:  # perhaps only in a gap
@@ -176,7 +178,7 @@ class Take(Tensor):
         pieces = []
         for run in np.split(wanted, np.flatnonzero(ends) + 1):
             first, last = int(run[0]), int(run[-1]) + 1
-            piece = self.inner.fetch(along(box, self.axis, first, last), dtype, evaluator)
+            piece = evaluator.fetch(self.inner, along(box, self.axis, first, last), dtype)
             pieces.append(piece if run.size == last - first else piece.take(run - first, self.axis))
         return _join(pieces, self.axis)
 

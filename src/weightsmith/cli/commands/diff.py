@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 import weightsmith as ws
+from weightsmith.cli.saving import Memory, Threads
 from weightsmith.cli.summary import format_note
 from weightsmith.cli.terminal import say, show, show_json, show_progress, show_table
 from weightsmith.errors import abridge, escape
@@ -26,13 +27,14 @@ def command(
     stream: Annotated[bool, Option("--stream", help="Read Hub models by range instead of downloading them.")] = False,
     json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the verdict.")] = False,
-    threads: Annotated[int | None, Option(metavar="N", help="By default one per core, up to 8.")] = None,
+    threads: Threads = None,
+    memory: Memory = None,
 ) -> None:
     """Show how two models differ. Exit status 1 if they do."""
     page = None if html is None else _check_page_path(html)
     sides = ws.open(a, config=config, layout=layout, stream=stream), ws.open(b, layout=layout, stream=stream)
     with show_progress("Comparing", quiet) as progress:
-        result = ws.diff(*sides, tolerance=tolerance, threads=threads, progress=progress)
+        result = ws.diff(*sides, tolerance=tolerance, threads=threads, memory=memory, progress=progress)
     if json:
         show_json(result.to_dict())
     else:

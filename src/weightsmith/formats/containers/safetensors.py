@@ -12,6 +12,7 @@ import numpy as np
 from weightsmith import limits
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.contents import Contents, check_shape, make_damage_error, make_length_error
+from weightsmith.formats.output import write_tensors
 from weightsmith.kernels.dtypes import DType
 from weightsmith.storage.sink import Sink
 from weightsmith.storage.source import Source, parse_json
@@ -119,5 +120,4 @@ class SafetensorsFile:
 
     def write(self, sink: Sink, evaluator: Evaluator) -> None:
         sink.write(self._header)
-        for _, data in evaluator.stream_bytes(self._ordered):
-            sink.write(data)
+        write_tensors(self._ordered, len(self._header), sink, evaluator)

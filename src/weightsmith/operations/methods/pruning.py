@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from weightsmith.buffers import allocate
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import FLOAT32, Array
 from weightsmith.tensors.formulas import Place, derive, map_blocks, sum_blocks
@@ -61,7 +62,7 @@ def mask_between(values: Array, place: Place, cuts: list[Cut]) -> Array:
     """Keep the values that lie between two cuts, and zero the rest."""
     from weightsmith.kernels.merge_methods import keep_between
 
-    out, (upper, lower) = np.empty_like(values), cuts
+    out, (upper, lower) = allocate(values.shape, values.dtype), cuts
     keep_between(
         _as_rows(values), place.starts, (upper.key, upper.ties_end), (lower.key, lower.ties_end), _as_rows(out)
     )
@@ -71,7 +72,7 @@ def mask_between(values: Array, place: Place, cuts: list[Cut]) -> Array:
 def _mask_at_random(values: Array, place: Place, seed: int, chances: float | Array) -> Array:
     from weightsmith.kernels.merge_methods import keep_at_random
 
-    out = np.empty_like(values)
+    out = allocate(values.shape, values.dtype)
     chances = chances if isinstance(chances, np.ndarray) else np.full((1, values.shape[-1]), chances, FLOAT32)
     keep_at_random(_as_rows(values), place.rows, place.first, seed, chances, _as_rows(out))
     return out

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from weightsmith.buffers import allocate
 from weightsmith.kernels.dtypes import Array
 from weightsmith.operations.methods.blend import Blend
 from weightsmith.operations.methods.pruning import Pruned, Pruning
@@ -71,7 +72,7 @@ def sum_by_consensus(deltas: list[Array], votes: Array, factors: Array, shares: 
     """Sum the deltas that agree with the elected sign, as `kernels.merge_methods.elect` describes."""
     from weightsmith.kernels.merge_methods import elect
 
-    out: Array = np.empty_like(deltas[0])
+    out = allocate(deltas[0].shape, deltas[0].dtype)
     votes, factors, shares = (np.array(numbers, out.dtype) for numbers in (votes, factors, shares))
     elect(tuple(delta.reshape(-1) for delta in deltas), votes, factors, shares, out.reshape(-1))
     return out
