@@ -22,6 +22,7 @@ from weightsmith.tensors.tensor import Computed
 
 SHAPES = {  # vocabulary, hidden, inner, layers, tied
     "tiny": (2048, 256, 512, 2, True),
+    "small": (2048, 2048, 8192, 2, True),
     "1b": (128256, 2048, 8192, 16, True),
     "8b": (128256, 4096, 14336, 32, False),
 }

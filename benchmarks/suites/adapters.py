@@ -15,5 +15,3 @@ def comparisons(bench):
         if name == "lora-16" and bench.axolotl:
             jobs.append(Job("axolotl", bench.module("peers.axolotl_merge", bench.axolotl, *inputs, bench.out), "peer"))
         yield Comparison(title, [Job("weightsmith", [*ours, "--no-sync"]), bench.floor(*inputs), *jobs], inputs)
-        if name == "lora-16":
-            yield bench.compare_with_disk(title, ours, inputs)

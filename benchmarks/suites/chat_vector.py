@@ -9,4 +9,3 @@ def comparisons(bench):
     recipe = {"merge_method": "task_arithmetic", "base_model": base, "models": tuned, "dtype": "bfloat16"}
     peers = mergekit_jobs(bench, recipe_file(bench, "chat-vector", recipe))
     yield Comparison("Chat vector", [Job("weightsmith", [*ours, "--no-sync"]), bench.floor(*models), *peers], models)
-    yield bench.compare_with_disk("Chat vector", ours, models)

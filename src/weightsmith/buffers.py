@@ -71,12 +71,13 @@ def _map_memory(capacity: int) -> memoryview:
     return memoryview(mapped)[start : start + capacity + _SLACK]
 
 
-def find_pool(size: int) -> BufferPool | None:
-    """Return the calling thread's pool, if it has one that lends arrays of this size."""
-    return getattr(_thread, "pool", None) if SMALLEST <= size <= LARGEST + _SLACK else None
+def round_up(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def allocate(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     """Return an array as `np.empty` does, from the calling thread's pool where it has one."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    return pool.lend(size).view(dtype).reshape(shape) if (pool := find_pool(size)) else np.empty(shape, dtype)
+    if SMALLEST <= size <= LARGEST and (pool := getattr(_thread, "pool", None)):
+        return np.ndarray(shape, dtype, pool.lend(size))
+    return np.empty(shape, dtype)

@@ -12,7 +12,8 @@ from safetensors.numpy import load_file, save_file
 
 import weightsmith as ws
 from weightsmith.buffers import ALIGNMENT, BufferPool, _thread, allocate
-from weightsmith.storage import direct, reflinks
+from weightsmith.storage import direct_reading, reflinks
+from weightsmith.storage.direct_reading import OpenFile, TileReader
 from weightsmith.storage.local import open_local_file
 from weightsmith.storage.sink import FileSink
 
@@ -22,21 +23,26 @@ DATA = np.random.default_rng(0).bytes(20_000_003)
 
 @pytest.fixture
 def pool(monkeypatch):
-    monkeypatch.setattr(direct, "_disks", {})
     monkeypatch.setattr(_thread, "pool", pool := BufferPool(), raising=False)
     return pool
 
 
-def is_cached(path, offset=0, size=len(DATA)):
-    with open(path, "rb") as file:
-        return direct.is_cached(file.fileno(), offset, size)
+@pytest.fixture
+def read(cold, pool):
+    reader = TileReader(pool)
+    return lambda offset, size, least_speed=0: reader.read(cold, offset, size, least_speed, nullcontext)
+
+
+def is_cached(path):
+    file = OpenFile(open_local_file(path))
+    return sum(file.is_cached(tenth * 2_000_000, 1 << 20) for tenth in range(10)) > 5
 
 
 def evict(path):
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    if is_cached(path, 0, os.path.getsize(path)):
+    if is_cached(path):
         pytest.skip("this file system keeps its files in memory")
 
 
@@ -65,44 +71,45 @@ def test_a_buffer_comes_back_only_when_its_last_view_is_gone(pool):
     assert pool.peak < 2.01 * second.nbytes
 
 
-def test_any_range_is_read_without_filling_the_cache(cold):
+def test_any_range_is_read_without_filling_the_cache(read):
     generator = np.random.default_rng(1)
     ranges = [(0, 1 << 21), (len(DATA) - 300_001, 300_001), *generator.integers(200_000, 9_000_000, (20, 2)).tolist()]
     for offset, size in ranges:
-        data = cold.read_tile(offset, size, 0, nullcontext)
+        data = read(offset, size)
         assert data.tobytes() == DATA[offset : offset + size] and data.ctypes.data % 8 == 0
     assert not is_cached("file")
 
 
-def test_cached_bytes_are_taken_from_the_cache(cold, monkeypatch):
+def test_cached_bytes_are_taken_from_the_cache(read, monkeypatch):
     Path("file").read_bytes()
-    monkeypatch.setattr(os, "preadv", refuse(errno.EIO))
-    assert cold.read_tile(5, 1 << 21, 0, nullcontext).tobytes() == DATA[5 : 5 + (1 << 21)]
+    monkeypatch.setattr(TileReader, "_read_directly", refuse(errno.EIO))
+    assert read(5, 1 << 21).tobytes() == DATA[5 : 5 + (1 << 21)]
 
 
-def test_a_slow_disk_is_read_through_the_cache(cold, monkeypatch):
-    monkeypatch.setattr(direct, "TRIAL", 4)
+def test_a_slow_disk_is_read_through_the_cache(read, monkeypatch):
+    monkeypatch.setattr(direct_reading, "TRIAL", 4)
     for offset in range(0, len(DATA) - (1 << 20), 1 << 20):
-        cold.read_tile(offset, 1 << 20, np.inf, nullcontext)
+        read(offset, 1 << 20, np.inf)
     assert is_cached("file")
 
 
-@pytest.mark.parametrize("call", ["os.preadv", "fcntl.fcntl"])
-def test_a_file_system_that_refuses_direct_reads(cold, monkeypatch, call):
-    monkeypatch.setattr(call, refuse(errno.EINVAL))
-    assert cold.read_tile(7, 1 << 21, 0, nullcontext).tobytes() == DATA[7 : 7 + (1 << 21)]
+@pytest.mark.parametrize("call", ["os.preadv", "os.open"])
+def test_a_file_system_that_refuses_direct_reads(read, monkeypatch, call):
+    with monkeypatch.context() as patched:
+        patched.setattr(call, refuse(errno.EINVAL))
+        assert read(7, 1 << 21).tobytes() == DATA[7 : 7 + (1 << 21)]
 
 
 @pytest.mark.parametrize("size", [1000, len(DATA) + 1])
-def test_a_file_that_changes_is_noticed(cold, size):
+def test_a_file_that_changes_is_noticed(read, size):
     os.truncate("file", size)
     with pytest.raises(ws.WeightsmithError, match="changed after it was opened"):
-        cold.read_tile(0, 1 << 21, 0, nullcontext)
+        read(0, 1 << 21)
 
 
-def write_in_pieces(seed, stated=len(DATA)):
+def write_in_pieces(seed, spare=0):
     cuts = [0, *sorted(np.random.default_rng(seed).integers(0, len(DATA), 3**seed)), len(DATA)]
-    with FileSink(Path("out"), stated, True, (counts := []).append) as file:
+    with FileSink(Path("out"), len(DATA) + spare, True, (counts := []).append) as file:
         for start, stop in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
             file.write(DATA[start:stop])
     assert sum(counts) == len(DATA)
@@ -110,7 +117,7 @@ def write_in_pieces(seed, stated=len(DATA)):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_pieces_of_any_size_are_written_around_the_cache(cold, seed):
-    write_in_pieces(seed, len(DATA) + seed * 1_000_001)  # some formats know only a bound on their size
+    write_in_pieces(seed, seed * 1_000_001)  # some formats know only a bound on their size
     assert not is_cached("out") and Path("out").read_bytes() == DATA
 
 

@@ -85,6 +85,7 @@ def _run_and_report(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     gc.set_threshold(200_000)  # imports and plans make many objects and next to no garbage
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads would only spin while the program starts
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     status = run(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):

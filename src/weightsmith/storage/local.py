@@ -5,16 +5,14 @@ import mmap
 import os
 import stat
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from weightsmith.buffers import allocate, find_pool
+from weightsmith.buffers import allocate
 from weightsmith.errors import WeightsmithError
-from weightsmith.storage import direct
 from weightsmith.storage.source import Bytes, Folder, Source
 
 DEEPEST_SUBFOLDER = 2
@@ -30,56 +28,37 @@ class LocalFile(Source):
     modified: int
 
     def read(self, offset: int, size: int) -> Bytes:
-        with self._open() as file:
+        data = allocate((size,), np.uint8)
+        with self.open() as file:
             if size >= BULK:
                 _read_ahead(file.fileno(), offset + READS_AHEAD * size, size)
-            return self._read_plainly(file, offset, size)
-
-    def read_tile(
-        self, offset: int, size: int, least_speed: float, wait: Callable[[], AbstractContextManager[None]]
-    ) -> Bytes:
-        """Read around the page cache, inside `wait()`, if the bytes are not in it and the disk has `least_speed`."""
-        if direct.IS_AVAILABLE and (pool := find_pool(size)):
-            with self._open() as file:
-                if direct.is_cached(descriptor := file.fileno(), offset, size):
-                    return self._read_plainly(file, offset, size)
-                if direct.is_worthwhile(device := os.fstat(descriptor).st_dev, least_speed):
-                    with wait():
-                        data = direct.read(descriptor, device, offset, size, pool)
-                    if data is not None:
-                        self._check_status(os.fstat(descriptor))
-                        return data
-        return self.read(offset, size)
-
-    def _read_plainly(self, file: io.FileIO, offset: int, size: int) -> Bytes:
-        data = allocate((size,), np.uint8)
-        file.seek(offset)
-        rest = data.data
-        while rest:
-            if not (count := file.readinto(rest)):
-                raise self.make_changed_error()
-            rest = rest[count:]
-        self._check_status(os.fstat(file.fileno()))  # last, to notice a write during the read too
+            file.seek(offset)
+            rest = data.data
+            while rest:
+                if not (count := file.readinto(rest)):
+                    raise self.make_changed_error()
+                rest = rest[count:]
+            self.check_status(os.fstat(file.fileno()))  # last, to notice a write during the read too
         return data
 
     def view(self, offset: int, size: int) -> Bytes:
         slack = offset % mmap.ALLOCATIONGRANULARITY
-        with self._open() as file:
-            self._check_status(os.fstat(file.fileno()))  # a map past the end of a file would kill the process
+        with self.open() as file:
+            self.check_status(os.fstat(file.fileno()))  # a map past the end of a file would kill the process
             mapped = mmap.mmap(file.fileno(), slack + size, offset=offset - slack, access=mmap.ACCESS_READ)
         return np.frombuffer(mapped, np.uint8, size, slack)
 
     def check_unchanged(self) -> None:
-        with self._open() as file:
-            self._check_status(os.fstat(file.fileno()))
+        with self.open() as file:
+            self.check_status(os.fstat(file.fileno()))
 
-    def _open(self) -> io.FileIO:
+    def open(self) -> io.FileIO:
         try:
             return io.FileIO(self.path)
         except FileNotFoundError:
             raise self.make_changed_error() from None
 
-    def _check_status(self, status: os.stat_result) -> None:
+    def check_status(self, status: os.stat_result) -> None:
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
             raise self.make_changed_error()
 

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from weightsmith.buffers import ALIGNMENT
 from weightsmith.storage import reflinks
-from weightsmith.storage.direct import DirectWriter, prepare_for_writing
+from weightsmith.storage.direct_writing import DirectWriter, prepare_for_writing
 from weightsmith.storage.local import LocalFile
 from weightsmith.storage.source import COPY_CHUNK, Source
 

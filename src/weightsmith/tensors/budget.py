@@ -11,7 +11,7 @@ PROGRAM = 170 * MB  # the interpreter, the libraries and the plan
 PER_THREAD = 24 * MB  # the tiles of a thread that computes
 PER_READER = 6 * MB  # those of one that waits for the disk
 PER_FILE = 20 * MB  # the blocks on their way to the disk
-KEPT_BY_DEFAULT = 30 * MB
+KEPT_BY_DEFAULT = 16 * MB
 
 READERS = 4  # fill an NVMe disk's queue
 THREADS_PER_FILE = 4

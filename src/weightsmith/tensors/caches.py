@@ -42,7 +42,7 @@ class Allowance:
     """The bytes that all kept tensors together may still hold in memory."""
 
     def __init__(self, size: int) -> None:
-        self._left, self._lock = size, threading.Lock()
+        self.size, self._left, self._lock = size, size, threading.Lock()
 
     def take(self, size: int) -> bool:
         with self._lock:

@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from weightsmith.buffers import LARGEST, SMALLEST
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.backend import TORCH_TILE, Backend, load_kernels
 from weightsmith.kernels.dtypes import FLOAT16, FLOATS, Array, DType, as_bytes
-from weightsmith.storage.direct import FAST, FAST_TO_REREAD
+from weightsmith.storage.direct_reading import FAST, FAST_TO_REREAD, TileReader
+from weightsmith.storage.local import LocalFile
 from weightsmith.storage.prefetch import Prefetcher
+from weightsmith.storage.source import Bytes, Source
 from weightsmith.tensors.boxes import Box, split_into_tiles
 from weightsmith.tensors.budget import plan_budget
 from weightsmith.tensors.caches import KeptTensor, TileCache
@@ -69,6 +72,7 @@ class Evaluator:
     device: str = "cpu"  # as `resolve_device` returns it
     workers: Workers | None = None  # to spread work over; a worker's own evaluator has none
     cores: SimpleQueue[None] | None = None  # where a worker may put its core while it waits
+    reader: TileReader | None = None  # a worker's
     rounding: Rounding | None = None  # where to count what rounding does to updates
     tile_cache: TileCache | None = None
     kept: Mapping[Hashable, KeptTensor] = field(default_factory=dict)  # by the tensors' keys
@@ -120,8 +124,13 @@ class Evaluator:
             return self.tile_cache.fetch(key, box, look_up)
         return kept.fetch(box, compute) if kept else tensor.fetch(box, None, self)
 
+    def read(self, source: Source, offset: int, size: int) -> Bytes:
+        if self.reader and self.direct_from and SMALLEST <= size <= LARGEST and isinstance(source, LocalFile):
+            return self.reader.read(source, offset, size, self.direct_from, self._lend_core)
+        return source.read(offset, size)
+
     @contextmanager
-    def lend_core(self) -> Iterator[None]:
+    def _lend_core(self) -> Iterator[None]:
         """Let another thread compute while this one waits for the disk."""
         if self.cores:
             self.cores.put(None)
@@ -147,7 +156,8 @@ class Evaluator:
         if not self.workers:
             yield from (function(item, self) for item in items)
             return
-        worker, budget = self._with(workers=None, cores=self.workers.cores, tile_cache=None), self.workers.budget
+        budget = self.workers.budget
+        worker = self._with(workers=None, cores=self.workers.cores, reader=self.workers.reader, tile_cache=None)
         ahead: deque[Future[Result]] = deque()
         for item in items:
             ahead.append(self.workers.submit(function, item, worker))

@@ -24,12 +24,8 @@ class Place(NamedTuple):
 
     rows: Array  # the number of each of the block's rows
     first: int  # column
+    columns: int
     width: int  # of a whole row
-
-    @property
-    def starts(self) -> Array:
-        """The flat index of each row's first element."""
-        return np.asarray(self.rows * self.width + self.first)
 
 
 @dataclass(frozen=True)
@@ -42,6 +38,7 @@ class Call(Node):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     whole_rows: bool = False  # blocks always span the last axis
+    as_stored: bool = False  # blocks are not widened if all have one precision, for kernels that do it as they read
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -51,13 +48,21 @@ class Call(Node):
     def precision(self) -> DType:
         return choose_working_dtype(*(dtype for tensor in self.tensors for dtype in (tensor.dtype, tensor.precision)))
 
+    @cached_property
+    def _block_dtype(self) -> DType:
+        precisions = {tensor.precision for tensor in self.tensors}
+        is_narrow = self.as_stored and len(precisions) == 1 and self.precision != FLOAT64
+        return precisions.pop() if is_narrow else self.precision
+
     @property
     def shape(self) -> Shape:
         return self.tensors[0].shape
 
     @cached_property
     def block_size(self) -> int:
-        return max(choose_block_size(len(self.tensors)), self.shape[-1] if self.whole_rows else 0)
+        return max(
+            choose_block_size(len(self.tensors), self._block_dtype.itemsize), self.shape[-1] if self.whole_rows else 0
+        )
 
     def __call__(self, box: Box, evaluator: Evaluator) -> Any:
         with np.errstate(all="ignore"):  # what is not finite is reported when it is rounded, with the tensor's name
@@ -65,20 +70,20 @@ class Call(Node):
 
     def _resolve(self, argument: Any, box: Box, evaluator: Evaluator) -> Any:
         if isinstance(argument, Tensor):
-            return np.ascontiguousarray(argument.fetch_as(box, self.precision, evaluator))
+            return np.ascontiguousarray(argument.fetch_as(box, self._block_dtype, evaluator))
         if isinstance(argument, tuple) and isinstance(argument[0], Tensor):
             return [self._resolve(tensor, box, evaluator) for tensor in argument]
         if argument is Place:
             rows = np.zeros(1, np.int64)
             for axis, stride in zip(box, c_strides(self.shape[:-1]), strict=False):
                 rows = np.add.outer(rows, np.arange(axis.start, axis.stop) * stride).reshape(-1)
-            return Place(rows, box[-1].start, self.shape[-1])
+            return Place(rows, box[-1].start, box[-1].stop - box[-1].start, self.shape[-1])
         return argument.evaluate(evaluator) if isinstance(argument, Statistic) else argument
 
 
-def choose_block_size(operands: int) -> int:
+def choose_block_size(operands: int, itemsize: int = 4) -> int:
     """Choose smaller blocks for more operands, so that memory does not grow with the number of models."""
-    return 2 * TILE // max(2, operands)
+    return min(TILE, 8 * TILE // (operands * min(itemsize, 4)))
 
 
 @dataclass(frozen=True)
@@ -149,13 +154,13 @@ class Derived(Statistic[Any]):
         return self.call((), evaluator)
 
 
-def map_blocks(function: Callable[..., Array], *arguments: Any, whole_rows: bool = False) -> Tensor:
-    call = Call(function, arguments, whole_rows)
+def map_blocks(function: Callable[..., Array], *arguments: Any, **options: bool) -> Tensor:
+    call = Call(function, arguments, **options)
     return Formula(call.tensors[0].dtype, call.shape, call)
 
 
-def sum_blocks(function: Callable[..., Any], *arguments: Any, whole_rows: bool = False) -> BlockSum:
-    return BlockSum(Call(function, arguments, whole_rows))
+def sum_blocks(function: Callable[..., Any], *arguments: Any, **options: bool) -> BlockSum:
+    return BlockSum(Call(function, arguments, **options))
 
 
 def map_rows(function: Callable[..., Array], *arguments: Any) -> Tensor:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from weightsmith.tensors.tensor import Tensor
 
 MOST_IN_A_PASS = 6  # reductions, each of which may hold a few MB of histograms
+LEAST_SHARE_KEPT = 0.5  # of the stored inputs; less would not repay the bookkeeping
 
 
 class Keep(NamedTuple):
@@ -79,6 +80,8 @@ class Passes:
         passes, evaluator = plan_passes(unknown), replace(self._evaluator, kept=kept)
         keeps = plan_keeping(passes, self._groups[step]) if any(isinstance(n, Reduction) for n in unknown) else []
         allowance = evaluator.workers.allowance if evaluator.workers else Allowance(0)
+        stored = sum(keep.tensor.nbytes for keep in keeps if keep.tensor.is_stored)
+        keeps = [keep for keep in keeps if not keep.tensor.is_stored or LEAST_SHARE_KEPT * stored <= allowance.size]
         for tensor, _, _ in keeps:
             kept[tensor.key] = KeptTensor(tensor, allowance, not tensor.is_stored, evaluator.scratch)
         for number, statistics in enumerate(passes):

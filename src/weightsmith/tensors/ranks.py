@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightsmith.kernels.dtypes import FLOAT32, Array
+from weightsmith.kernels.dtypes import FLOAT32, Array, DType
 from weightsmith.tensors.boxes import Box, Grid, c_strides, find_offset, split_into_tiles
 from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.graph import Reduction, Statistic
-from weightsmith.tensors.tensor import TILE, Tensor
+from weightsmith.tensors.tensor import TILE, Tensor, choose_working_dtype
 
 SEGMENTS = 16  # histograms are kept for each, so the scan reads only one
 
@@ -35,6 +35,7 @@ class Cuts(Reduction[list[Cut]]):
 
     tensor: Tensor
     counts: tuple[int, ...] | Statistic[tuple[int, ...]]
+    base: Tensor | None = None  # to subtract from the tensor
 
     @cached_property
     def grid(self) -> Grid:
@@ -53,7 +54,7 @@ class Cuts(Reduction[list[Cut]]):
     def measure(self, box: Box, evaluator: Evaluator) -> Array:
         from weightsmith.kernels.merge_methods import BINS, count_high_bits
 
-        count_high_bits(self._read_flat(box, evaluator), part := np.zeros(BINS, np.uint32))
+        count_high_bits(*self._read_flat(box, evaluator), part := np.zeros(BINS, np.uint32))
         return part
 
     def add(self, total: Array, box: Box, part: Array) -> None:
@@ -66,7 +67,7 @@ class Cuts(Reduction[list[Cut]]):
         def count(box: Box, worker: Evaluator) -> tuple[Box, Array]:
             values, parts = self._read_flat(box, worker), np.zeros((len(numbers), BINS), np.uint32)
             for number, part in zip(numbers, parts, strict=True):
-                count_low_bits(number // 2, values, part)
+                count_low_bits(*values, number // 2, part)
             return box, parts
 
         totals = {number: self.start() for number in numbers}
@@ -94,19 +95,28 @@ class Cuts(Reduction[list[Cut]]):
             cuts[count] = Cut(key, self._find_end(key, ties, boxes[segment * length :][:length], evaluator))
         return [cuts[count] for count in counts]
 
-    def _read_flat(self, box: Box, evaluator: Evaluator) -> Array:
-        return np.ascontiguousarray(self.tensor.fetch_as(box, FLOAT32, evaluator.for_reading(self))).reshape(-1)
+    def _read_flat(self, box: Box, evaluator: Evaluator) -> tuple[Array, Array | None, DType]:
+        """Return the values, the base and the working dtype, as the kernels take them."""
+        from weightsmith.kernels.floats import flatten
+
+        evaluator = evaluator.for_reading(self)
+        values = self.tensor.fetch_exact(box, evaluator)
+        if not self.base:
+            return flatten(values), None, FLOAT32
+        base = self.base.fetch_exact(box, evaluator)
+        return flatten(values), flatten(base), choose_working_dtype(values.dtype, base.dtype)
 
     def _find_end(self, key: int, ties: int, boxes: list[Box], evaluator: Evaluator) -> int:
         """Find the flat index that follows the last of the first `ties` elements with this key."""
+        from weightsmith.kernels.merge_methods import count_key
 
-        def find(box: Box, worker: Evaluator) -> tuple[Box, Array]:
-            return box, np.flatnonzero(self._read_flat(box, worker).view(np.uint32) & 0x7FFFFFFF == key)
+        def count(box: Box, worker: Evaluator) -> tuple[int, int]:
+            return count_key(*self._read_flat(box, worker), key, ties)
 
-        for box, found in evaluator.map(find, boxes):
-            if ties <= found.size:
-                return int(find_offset(box, c_strides(self.tensor.shape)) + found[ties - 1] + 1)
-            ties -= found.size
+        for box in boxes:  # one at a time, since each depends on what is left, and the first is often the only one
+            ((found, end),) = evaluator.map(count, [box])
+            if not (ties := ties - found):
+                return find_offset(box, c_strides(self.tensor.shape)) + end
         raise AssertionError("a tensor gave other values on a second reading")
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from weightsmith.buffers import allocate
 from weightsmith.kernels.dtypes import Array, DType
-from weightsmith.storage.local import LocalFile
 from weightsmith.storage.prefetch import ByteRange
 from weightsmith.storage.remote import RemoteFile
 from weightsmith.storage.source import Source, memory_file
@@ -67,11 +66,7 @@ class Stored(Tensor):
         data = evaluator.prefetcher.supply(self.source, start, size, consume) if evaluator.prefetcher else None
         if data is not None:
             return data
-        if not consume:
-            return self.source.view(start, size)
-        if evaluator.direct_from is not None and isinstance(self.source, LocalFile):
-            return self.source.read_tile(start, size, evaluator.direct_from, evaluator.lend_core)
-        return self.source.read(start, size)
+        return evaluator.read(self.source, start, size) if consume else self.source.view(start, size)
 
     def _gather(self, out: Array, box: Box, evaluator: Evaluator) -> None:
         (shape, start, strides), width = self._locate(box), self.dtype.itemsize

@@ -6,6 +6,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from weightsmith.buffers import BufferPool
+from weightsmith.storage.direct_reading import IS_AVAILABLE, TileReader
 from weightsmith.tensors.budget import Budget
 from weightsmith.tensors.caches import Allowance
 
@@ -17,6 +18,7 @@ class Workers:
 
     def __init__(self, budget: Budget) -> None:
         self.budget, self.buffers, self.allowance = budget, BufferPool(), Allowance(budget.kept)
+        self.reader = TileReader(self.buffers) if IS_AVAILABLE else None
         self.cores: SimpleQueue[None] = SimpleQueue()  # a semaphore that costs no Python
         for _ in range(budget.threads):
             self.cores.put(None)
@@ -34,4 +36,6 @@ class Workers:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+        if self.reader:
+            self.reader.close()
         self.buffers.close()

@@ -6,8 +6,8 @@ import numpy as np
 
 from weightsmith.kernels.dtypes import FLOAT64, Array
 from weightsmith.operations.methods.blend import Blend
-from weightsmith.operations.methods.pruning import mask_between
-from weightsmith.operations.methods.task_vectors import sum_by_consensus
+from weightsmith.operations.methods.pruning import Mask, mask_between
+from weightsmith.operations.methods.task_vectors import sum_by_consensus, sum_masked
 from weightsmith.tensors.formulas import Place, derive, map_blocks, map_rows, sum_blocks
 from weightsmith.tensors.ranks import Cut, Cuts
 from weightsmith.tensors.sums import Change, add_changes
@@ -50,7 +50,7 @@ def _count_top(count: Array, share: float) -> tuple[int, int]:
 def _select(deltas: list[Array], place: Place, cuts: list[Cut] | None) -> list[Array]:
     if not cuts:
         return deltas
-    mask = mask_between(_compute_variance(deltas), place, cuts) > 0
+    mask = sum_masked([_compute_variance(deltas)], None, place, np.array([mask_between(cuts)]), np.ones(1)) > 0
     return [delta * mask for delta in deltas]
 
 
@@ -63,7 +63,8 @@ def _share_energies(energies: Array, size: int) -> Array:
 
 
 def _erase(deltas: list[Array], place: Place, cuts: list[Cut] | None, weights: Array) -> Array:
-    return sum_by_consensus(_select(deltas, place, cuts), np.ones_like(weights), weights, weights)
+    masks = np.array([Mask()] * len(deltas))
+    return sum_by_consensus(_select(deltas, place, cuts), None, place, masks, weights, weights, np.ones_like(weights))
 
 
 def arcee_fusion(blend: Blend) -> Tensor:

@@ -1,14 +1,17 @@
 """Task arithmetic and its descendants: prune each delta, weigh it, let the models vote on signs, and sum."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from weightsmith.buffers import allocate
 from weightsmith.kernels.dtypes import Array
 from weightsmith.operations.methods.blend import Blend
-from weightsmith.operations.methods.pruning import Pruned, Pruning
-from weightsmith.tensors.formulas import derive, map_blocks
+from weightsmith.operations.methods.pruning import Mask, Pruned, Pruning
+from weightsmith.tensors.formulas import Place, derive, map_blocks
 from weightsmith.tensors.sums import Change, add_changes
-from weightsmith.tensors.tensor import Tensor
+from weightsmith.tensors.tensor import Tensor, choose_working_dtype
 
 
 def task_arithmetic(blend: Blend) -> Tensor:
@@ -18,38 +21,34 @@ def task_arithmetic(blend: Blend) -> Tensor:
 
 
 def prune_and_sum(pruning: Pruning, blend: Blend) -> Tensor:
-    weights, pruned = _prune(pruning, blend)
-    if not pruned:
-        return blend.origin
-    deltas, gains = zip(*pruned, strict=True)
-    merged = map_blocks(_sum, deltas, derive(_multiply, weights, *gains))
-    return add_changes(blend.origin, [Change(blend.shared["lambda"] / _choose_divisor(blend), merged)])
-
-
-def prune_and_vote(pruning: Pruning, blend: Blend) -> Tensor:
-    weights, pruned = _prune(pruning, blend)
-    if not pruned:
-        return blend.origin
-    deltas, gains = zip(*pruned, strict=True)
-    factors = derive(_multiply, weights, *gains)
-    shares = weights if blend.shared["normalize"] else (0.0,) * len(weights)
+    merged = _merge_pruned(sum_masked, pruning, blend)
     return add_changes(
-        blend.origin, [Change(blend.shared["lambda"], map_blocks(sum_by_consensus, deltas, factors, factors, shares))]
+        blend.origin, [Change(blend.shared["lambda"] / _choose_divisor(blend), merged)] if merged else []
     )
 
 
-def _prune(pruning: Pruning, blend: Blend) -> tuple[tuple[float, ...], list[Pruned]]:
-    """Return the weights and the pruned deltas of the models whose weight is not 0."""
+def prune_and_vote(pruning: Pruning, blend: Blend) -> Tensor:
+    shares = [weight if blend.shared["normalize"] else 0.0 for weight in blend.per_model["weight"] if weight]
+    merged = _merge_pruned(sum_by_consensus, pruning, blend, tuple(shares))
+    return add_changes(blend.origin, [Change(blend.shared["lambda"], merged)] if merged else [])
+
+
+def _merge_pruned(function: Callable[..., Array], pruning: Pruning, blend: Blend, *arguments: object) -> Tensor | None:
+    """Prune the models whose weight is not 0, and call the function on them. Return None if there are none."""
     weights, pruned = [], []
-    for index, delta in enumerate(blend.deltas):
+    for index, model in enumerate(blend.models):
         settings = {name: values[index] for name, values in blend.per_model.items()}
         if settings["weight"]:
-            thinned, gain = (
-                pruning(delta, settings, blend.derive_seed(index)) if settings["density"] < 1 else (delta, 1.0)
-            )
             weights.append(settings["weight"])
-            pruned.append((thinned, gain if blend.shared["rescale"] else 1.0))
-    return tuple(weights), pruned
+            whole, seed = Pruned(model, blend.origin, Mask(), 1.0), blend.derive_seed(index)
+            pruned.append(pruning(model, blend.origin, settings, seed) if settings["density"] < 1 else whole)
+    if not pruned:
+        return None
+    if not all(one.base for one in pruned):
+        pruned = [one.subtract_base() for one in pruned]
+    models, bases, masks, gains = zip(*pruned, strict=True)
+    factors = derive(_multiply, tuple(weights), *(gains if blend.shared["rescale"] else [1.0]))
+    return map_blocks(function, models, bases[0], Place, derive(_stack, *masks), factors, *arguments, as_stored=True)
 
 
 def _choose_divisor(blend: Blend) -> float:
@@ -61,18 +60,32 @@ def _multiply(weights: tuple[float, ...], *gains: float) -> Array:
     return np.asarray(np.multiply(weights, gains))
 
 
-def _sum(deltas: list[Array], factors: Array) -> Array:
-    total: Array = np.zeros_like(deltas[0])
-    for delta, factor in zip(deltas, factors.astype(total.dtype), strict=True):
-        total += factor * delta
-    return total
+def _stack(*masks: Mask) -> Array:
+    return np.array(masks)
 
 
-def sum_by_consensus(deltas: list[Array], votes: Array, factors: Array, shares: Array) -> Array:
-    """Sum the deltas that agree with the elected sign, as `kernels.merge_methods.elect` describes."""
+def sum_masked(models: list[Array], base: Array | None, place: Place, masks: Array, factors: Array) -> Array:
+    """Sum the deltas times their factors, each after its mask."""
+    from weightsmith.kernels.merge_methods import sum_pruned
+
+    return _run(sum_pruned, models, base, place, masks, factors)
+
+
+def sum_by_consensus(
+    models: list[Array], base: Array | None, place: Place, masks: Array, factors: Array, shares: Any, votes: Any = None
+) -> Array:
+    """Sum the deltas that agree with the sign that their factors, or else `votes`, elect. See the kernel `elect`."""
     from weightsmith.kernels.merge_methods import elect
 
-    out = allocate(deltas[0].shape, deltas[0].dtype)
-    votes, factors, shares = (np.array(numbers, out.dtype) for numbers in (votes, factors, shares))
-    elect(tuple(delta.reshape(-1) for delta in deltas), votes, factors, shares, out.reshape(-1))
+    return _run(elect, models, base, place, masks, (factors if votes is None else votes, factors, shares))
+
+
+def _run(
+    kernel: Callable[..., None], models: list[Array], base: Array | None, place: Place, masks: Array, numbers: Any
+) -> Array:
+    from weightsmith.kernels.floats import flatten
+
+    out = allocate(models[0].shape, choose_working_dtype(models[0].dtype))
+    inputs = tuple(map(flatten, models)), None if base is None else flatten(base)
+    kernel(*inputs, (*place,), masks, np.array(numbers, out.dtype), out.reshape(-1))
     return out
