@@ -40,11 +40,12 @@ def main() -> None:
     parser.add_argument("--peers", choices=["always", "once", "never"], default="always", help="how often they run")
     parser.add_argument("--mergekit", default=shutil.which("mergekit-yaml"), help="the path of mergekit-yaml")
     parser.add_argument("--axolotl", type=Path, help="a folder that axolotl is installed in, without its dependencies")
+    parser.add_argument("--converter", type=Path, help="llama.cpp's source folder, with convert_hf_to_gguf.py")
     parser.add_argument("--baseline", type=Path, help="the src folder of another version, to run our jobs with too")
     parser.add_argument("--compiled", action="store_true", help="skip the untimed runs that compile the kernels")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    bench = Bench(options.folder.resolve(), options.shape, options.mergekit, options.axolotl)
+    bench = Bench(options.folder.resolve(), options.shape, options.mergekit, options.axolotl, options.converter)
     for suite in options.suites or SUITES:
         for comparison in importlib.import_module(f"benchmarks.suites.{suite}").comparisons(bench):
             if not re.search(options.only, comparison.title, re.IGNORECASE):

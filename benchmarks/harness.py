@@ -39,6 +39,7 @@ class Bench:
     shape: str
     mergekit: str | None
     axolotl: Path | None = None
+    converter: Path | None = None
 
     @property
     def out(self) -> Path:
@@ -115,7 +116,7 @@ def _run_as_stated(job: Job, bench: Bench, comparison: Comparison) -> Run:
 
 def _evict(inputs: list[Path]) -> None:
     """Otherwise a job would find whatever the one before it left in the cache. Linux only."""
-    for path in (path for folder in inputs for path in folder.rglob("*") if path.is_file()):
+    for path in (path for folder in inputs for path in (folder, *folder.rglob("*")) if path.is_file()):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

@@ -8,7 +8,7 @@ import json
 import string
 import sys
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from weightsmith.history import Origin
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT32
 from weightsmith.sidefiles import SideFiles
 from weightsmith.storage.source import json_file, memory_file
+from weightsmith.tensors.stored import constant
 from weightsmith.tensors.tensor import Computed
 
 SHAPES = {  # vocabulary, hidden, inner, layers, tied
@@ -61,7 +62,13 @@ def tokenizer(size):
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     added = [{"id": len(vocab) + i, "content": f"<|special_{i}|>", **flags} for i in range(SPECIAL_TOKENS)]
     merges = [f"{word[:cut]} {word[cut:]}" for word in vocab for cut in range(1, min(len(word), 3))]
-    return {"version": "1.0", "added_tokens": added, "model": {"type": "BPE", "vocab": vocab, "merges": merges}}
+    splitting = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    return {
+        "version": "1.0",
+        "added_tokens": added,
+        "pre_tokenizer": splitting,
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+    }
 
 
 def model(shape, name):
@@ -88,6 +95,8 @@ def model(shape, name):
         "num_attention_heads": HEADS,
         "num_key_value_heads": KV_HEADS,
         "tie_word_embeddings": tied,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
     }
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": f"<|special_{stop}|>"}
     if name == "chat":
@@ -119,6 +128,30 @@ def adapter(shape, name):
     return Checkpoint(name, tensors, files, Origin(name), Kind.ADAPTER)
 
 
+def quantised(shape, name):
+    """The base with random 4-bit codes for its linear layers: GPTQ's, or MXFP4 with the transposition of gpt-oss."""
+    plain, generator = model(shape, "base"), np.random.default_rng(0)
+    tensors = dict(plain.tensors)
+    for module, (outputs, inputs) in linear_layers(shape).items():
+        del tensors[f"{module}.weight"]
+        if name == "gptq":
+            parts = {
+                "qweight": generator.integers(-(2**31), 2**31, (inputs // 8, outputs), np.int32),
+                "qzeros": np.full((inputs // 128, outputs // 8), 0x77777777, np.int32),
+                "scales": generator.uniform(0.004, 0.008, (inputs // 128, outputs)).astype(np.float16),
+                "g_idx": np.arange(inputs, dtype=np.int32) // 128,
+            }
+        else:
+            parts = {
+                "weight_blocks": generator.integers(0, 256, (inputs, outputs // 32, 16), np.uint8),
+                "weight_scales": generator.integers(118, 121, (inputs, outputs // 32), np.uint8),
+            }
+        tensors |= {f"{module}.{part}": constant(values) for part, values in parts.items()}
+    settings = {"quant_method": name, "bits": 4, "group_size": 128}
+    return replace(plain, tensors=tensors, files=plain.files.patch("config.json", {"quantization_config": settings}))
+
+
 if __name__ == "__main__":
     shape, name, output = sys.argv[1:]
-    to_model((adapter if "-" in name else model)(shape, name)).save(output, sync=False)
+    make = quantised if name in ("gptq", "mxfp4") else adapter if "-" in name else model
+    to_model(make(shape, name)).save(output, sync=False)

@@ -51,6 +51,19 @@ def test_calc(models):
         np.testing.assert_allclose(array.astype(np.float32), (models[0][name] + models[1][name]) / 2, rtol=2**-8)
 
 
+@pytest.mark.parametrize(("output", "scheme"), [("out.gguf", "Q8_0"), ("out", "fp8")])
+def test_quantising(output, scheme):
+    plain = write_model("wide", inner=32)
+    tokens = {"model": {"type": "BPE", "vocab": {word: id for id, word in enumerate(WORDS)}, "merges": []}}
+    Path("wide/tokenizer.json").write_text(json.dumps(tokens | {"pre_tokenizer": {"type": "ByteLevel"}}))
+    assert ("Q8_0" if output != "out" else "float8") in succeeds(
+        "convert", "wide", "--quantize", scheme, "-o", output
+    ).out
+    succeeds("convert", output, "-o", "back", "--dtype", "float32")
+    for name, array in read_arrays("back").items():
+        np.testing.assert_allclose(array, plain[name], atol=0.04 * np.abs(plain[name]).max())
+
+
 def test_chat_vector(models):
     template = "{% for m in messages %}<s> {{ m.content }} </s>{% endfor %}"
     Path("b/chat_template.jinja").write_text(template)

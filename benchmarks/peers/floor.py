@@ -18,7 +18,7 @@ CHUNK, FLAGS, THREADS = (2 << 20, os.O_DIRECT, 8) if options.direct else (1 << 2
 
 
 def chunks(folder):
-    paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and path.stat().st_size > CHUNK]
+    paths = [path for path in (folder, *sorted(folder.rglob("*"))) if path.is_file() and path.stat().st_size > CHUNK]
     opened = [(os.open(path, os.O_RDONLY | FLAGS), path.stat().st_size) for path in paths]
     return [(file, offset) for file, size in opened for offset in range(0, size, CHUNK)]
 

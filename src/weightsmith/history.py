@@ -9,6 +9,9 @@ from weightsmith.storage.source import Source
 from weightsmith.tensors.graph import Statistic, walk
 from weightsmith.tensors.tensor import Tensor
 
+# The text of the note that marks such weights, also in records. Its names tell one basis from another.
+FOLDED = "the weights have scales or rotations folded into them, so they are not in the original model's basis"
+
 
 @dataclass(frozen=True)
 class Note:

@@ -18,6 +18,11 @@ class Limit(NamedTuple):
 
 
 HEADER = Limit(100_000_000, "bytes in a safetensors header")  # the safetensors library's own limit
+GGUF_HEADER = Limit(100_000_000, "bytes in a GGUF header")
+GGUF_ENTRIES = Limit(100_000, "keys and tensors in a GGUF file")
+GGUF_STRINGS = Limit(2_000_000, "strings in a GGUF header")
+GGUF_STRING = Limit(64_000_000, "bytes in a string of a GGUF header")
+IMPORTANCE_MATRIX = Limit(2_000_000_000, "bytes in an importance matrix")
 JSON_FILE = Limit(256_000_000, "bytes in a JSON file")
 PICKLE = Limit(100_000_000, "bytes of short strings in a pickle")
 PICKLE_STEPS = Limit(20_000_000, "instructions in a pickle")

@@ -87,6 +87,12 @@ class SideFiles(Mapping[str, Source]):
     def modules(self) -> "SideFiles":
         return self.without(name for name in self if not MODULE_FILE.fullmatch(name))
 
+    @property
+    def text_config(self) -> Mapping[str, Any]:
+        """The innermost section of the config that describes the language model."""
+        section: Mapping[str, Any] = _list_text_sections(self.config)[-1]
+        return section
+
     def setting(self, key: str) -> Any:
         """Return the language model's value for a config key, or None."""
         values = (section.get(key) for section in reversed(_list_text_sections(self.config)))

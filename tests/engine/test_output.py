@@ -224,7 +224,7 @@ def test_everything_is_synced_before_it_is_published(monkeypatch):
 
 
 def test_a_folder_named_like_a_file_of_another_format_gets_a_warning():
-    assert "is a folder" in succeeds(*AVERAGE, "-o", "model.gguf").err
+    assert "is a folder" in succeeds(*AVERAGE, "-o", "model.onnx").err
     assert "is a folder" not in succeeds(*AVERAGE, "-o", "model-v1.5").err
 
 

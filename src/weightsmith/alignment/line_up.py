@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from weightsmith.checkpoint import Checkpoint
-from weightsmith.errors import refuse
+from weightsmith.errors import WeightsmithError, refuse
+from weightsmith.history import FOLDED
 from weightsmith.naming.experts import find_experts, fuse_experts
 from weightsmith.naming.layers import find_position
 from weightsmith.naming.matching import match_names
@@ -37,9 +38,19 @@ class LineUp:
 
     A tied tensor stands in for a name that a model does not store. Such a name gets a column if the primary model
     stores it, if it is an embedding or a head, or with `keep_aliases`. `fuse` makes a layer's experts two tensors.
+    Models in different bases are refused, unless they are `only_compared`.
     """
 
-    def __init__(self, models: Sequence[Checkpoint], *, fuse: bool = False, keep_aliases: bool = False) -> None:
+    def __init__(
+        self,
+        models: Sequence[Checkpoint],
+        *,
+        fuse: bool = False,
+        keep_aliases: bool = False,
+        only_compared: bool = False,
+    ) -> None:
+        if not only_compared:
+            _check_same_basis(models)
         self._stored = models[0]
         matched = [models[0], *(match_names(model, models[0]) for model in models[1:])]
         self.models = [Structure(replace(m, tensors=fuse_experts(m.tensors)) if fuse else m) for m in matched]
@@ -91,3 +102,15 @@ class LineUp:
             if fnmatchcase(fused, glob) or all(fnmatchcase(name, glob) for name in view.names):
                 found += [name for name in (fused, *view.names) if name in names]
         return found
+
+
+def _check_same_basis(models: Sequence[Checkpoint]) -> None:
+    bases = {frozenset(name for note in m.notes if note.text == FOLDED for name in note.names): m for m in models}
+    if len(bases) > 1:
+        basis, folded = next(item for item in bases.items() if item[0])
+        other = next(model for model in bases.values() if model is not folded)
+        raise WeightsmithError(
+            f"{folded.label} was quantised with {min(basis).rpartition(', ')[0]}, which folds scales or rotations into "
+            f"neighbouring weights. Its difference from {other.label} is mostly that, so arithmetic between the two "
+            "gives a wrong model. Use its 16-bit original. An adapter that was trained on it can be merged into it."
+        )

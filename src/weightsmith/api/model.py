@@ -10,10 +10,11 @@ from numbers import Real
 from typing import Any
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.engine.options import SaveOptions, parse_dtype, parse_size
+from weightsmith.engine.options import DEFAULT_SHARD_SIZE, SaveOptions, parse_dtype, parse_size
 from weightsmith.engine.report import Report
 from weightsmith.engine.save import save
 from weightsmith.errors import WeightsmithError
+from weightsmith.formats.gguf import is_gguf
 from weightsmith.formats.registry import Location, normalise_checkpoint, open_side_files, open_stored
 from weightsmith.operations.arithmetic.calc import calc
 from weightsmith.operations.arithmetic.linear import Term
@@ -69,7 +70,9 @@ class Model(Mapping[str, Tensor]):
         output: Location,
         *,
         dtype: object = None,
-        max_shard_size: int | str = "5GB",
+        quantize: str | None = None,
+        imatrix: Location | None = None,
+        max_shard_size: int | str = DEFAULT_SHARD_SIZE,
         dry_run: bool = False,
         overwrite: bool = False,
         threads: int | None = None,
@@ -80,16 +83,36 @@ class Model(Mapping[str, Tensor]):
         ray: str | None = None,
         progress: Callable[[int, int], None] | None = None,
     ) -> Report:
-        """Write a folder, or one file if `output` ends in .safetensors. It appears whole or not at all.
+        """Write a folder, or one file if `output` ends in .safetensors or .gguf. It appears whole or not at all.
 
+        `quantize` is a GGUF mix such as "Q4_K_M", with `imatrix` as its importance matrix; or for a folder "fp8",
+        "fp8-block" or "keep". A GGUF file is split only if `max_shard_size` is given.
         `memory` is a size such as "2GB" to stay within. `resume` keeps the files that an unfinished save of the same
         thing left. `ray` is "local", or the address of a Ray cluster to do the work.
         `progress` is called with the bytes written so far and in all.
         """
-        float_type, shard_size = None if dtype is None else parse_dtype(dtype), parse_size(max_shard_size)
-        budget = None if memory is None else parse_size(memory)
-        options = SaveOptions(float_type, shard_size, dry_run, overwrite, threads, sync, device, resume, ray, budget)
-        return save(self._saved, os.fspath(output), options, progress)
+        options = SaveOptions(
+            dtype=None if dtype is None else parse_dtype(dtype),
+            quantize=quantize,
+            imatrix=None if imatrix is None else os.fspath(imatrix),
+            max_shard_size=None if max_shard_size is DEFAULT_SHARD_SIZE else parse_size(max_shard_size),
+            dry_run=dry_run,
+            overwrite=overwrite,
+            threads=threads,
+            memory=None if memory is None else parse_size(memory),
+            sync=sync,
+            device=device,
+            resume=resume,
+            ray=ray,
+        )
+        checkpoint = self._saved
+        if is_gguf(os.path.normpath(output)):
+            checkpoint = self._checkpoint
+            if checkpoint.kind is Kind.ADAPTER:
+                from weightsmith.operations.conversion.gguf_lora import to_plain_lora
+
+                checkpoint = to_plain_lora(checkpoint)
+        return save(checkpoint, os.fspath(output), options, progress)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._saved.tensors[name]

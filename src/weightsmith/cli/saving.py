@@ -18,7 +18,7 @@ from weightsmith.notices import LOGGER
 if TYPE_CHECKING:
     from weightsmith.api.model import Model
 
-_OUTPUT_HELP = "A folder, or one file if it ends in .safetensors; also in s3://."
+_OUTPUT_HELP = "A folder, or one file if it ends in .safetensors or .gguf; also in s3://."
 Output = Annotated[str, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP)]
 Threads = Annotated[int | None, Option(metavar="N", help="By default one per core.")]
 Memory = Annotated[str | None, Option(metavar="SIZE", help="The memory to stay within, such as 300MB or 4GB.")]
@@ -30,7 +30,14 @@ class Saver:
         str | None,
         Option(metavar="NAME", help="bfloat16, float16, float32 or float64. By default each tensor keeps its own."),
     ] = None
-    max_shard_size: Annotated[str, Option(metavar="SIZE", help="The most to put in one weights file.")] = "5GB"
+    quantize: Annotated[
+        str | None, Option(metavar="TYPE", help="fp8, fp8-block or keep; for GGUF Q4_K_M, Q8_0 and so on.")
+    ] = None
+    imatrix: Annotated[str | None, Option(metavar="FILE", help="An importance matrix from llama-imatrix.")] = None
+    max_shard_size: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="The most to put in one weights file. By default 5GB, and no limit for GGUF."),
+    ] = None
     dry_run: Annotated[bool, Option("--dry-run", help="Check and plan, but write nothing.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model at OUT once the new one is whole.")] = False
     threads: Threads = None
@@ -44,11 +51,15 @@ class Saver:
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")] = False
 
     def save(self, model: "Model", output: str) -> None:
+        from weightsmith.engine.options import DEFAULT_SHARD_SIZE
+
         with show_progress("Writing", self.quiet or self.dry_run) as progress:
             report = model.save(
                 output,
                 dtype=self.dtype,
-                max_shard_size=self.max_shard_size,
+                quantize=self.quantize,
+                imatrix=self.imatrix,
+                max_shard_size=DEFAULT_SHARD_SIZE if self.max_shard_size is None else self.max_shard_size,
                 dry_run=self.dry_run,
                 overwrite=self.overwrite,
                 threads=self.threads,

@@ -34,6 +34,7 @@ class Bucket:
     def __init__(self, output: str, plan: Plan) -> None:
         self.url, self.is_single_file, self.overwrite = output.rstrip("/"), plan.is_single_file, plan.options.overwrite
         parent, _, self.name = self.url.rpartition("/")
+        self.single_files = [file.name for file in plan.files] if self.is_single_file else []
         self.folder = parent if self.is_single_file else self.url
         self.workspace = f"{parent}/.{self.name}{WORKSPACE}" if self.is_single_file else f"{self.url}/{WORKSPACE}"
 
@@ -47,7 +48,8 @@ class Bucket:
 
     def list_etags(self) -> dict[str, str]:
         """Return the ETag of each object at the output, by name."""
-        found = {self.name: s3.head_object(self.url)} if self.is_single_file else s3.list_objects(self.url)
+        found = {name: s3.head_object(f"{self.folder}/{name}") for name in self.single_files}
+        found = found or dict(s3.list_objects(self.url))
         return {name: it["ETag"] for name, it in found.items() if it and guards.is_content(name)}
 
     def open_file(self, name: str) -> Source | None:

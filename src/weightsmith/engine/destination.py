@@ -1,5 +1,6 @@
 """What the engine asks of the place that it writes to: a disk (`publish.py`) or a bucket (`bucket.py`)."""
 
+import re
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -15,7 +16,7 @@ _ENTRY_POINTS = (".index.json", "latest", "config.json")
 
 
 def is_entry_point(name: str) -> bool:
-    return name.endswith(_ENTRY_POINTS)
+    return name.endswith(_ENTRY_POINTS) or bool(re.search(r"-00001-of-\d+\.gguf$", name))
 
 
 def rank_for_publishing(name: str) -> tuple[bool, bool]:

@@ -10,10 +10,17 @@ from weightsmith.kernels.dtypes import NAMED_FLOATS, DType
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?")
 
 
+class _Default(str):
+    """A default that can be told from the same text when it is given."""
+
+
+DEFAULT_SHARD_SIZE: str = _Default("5GB")
+
+
 @dataclass(frozen=True)
 class SaveOptions:
     dtype: DType | None
-    max_shard_size: int
+    max_shard_size: int | None  # None if it was not given, which for GGUF means one file
     dry_run: bool
     overwrite: bool
     threads: int | None
@@ -22,6 +29,8 @@ class SaveOptions:
     resume: bool = False
     ray: str | None = None
     memory: int | None = None
+    quantize: str | None = None  # as it was given; the plan reads it, since the names depend on the output's format
+    imatrix: str | None = None
 
     def __post_init__(self) -> None:
         check_threads(self.threads)
@@ -32,6 +41,8 @@ class SaveOptions:
             )
         if self.ray == "":
             raise WeightsmithError("`ray` needs a cluster's address, or local. Is a shell variable unset?")
+        if self.imatrix is not None and self.quantize is None:
+            raise WeightsmithError("`imatrix` only guides quantising, so it needs `quantize`, such as Q4_K_M.")
 
 
 def check_threads(threads: int | None) -> None:

@@ -29,15 +29,21 @@ class Disk:
     def __init__(self, output: str, plan: Plan) -> None:
         self.output = Path(os.path.realpath(os.path.expanduser(output)))
         self.is_single_file, self.options = plan.is_single_file, plan.options
+        self.beside = [file.name for file in plan.files[1:]] if plan.is_single_file else []  # GGUF's later splits
 
     def check_apart(self, inputs: Collection[Origin]) -> None:
         guards.check_apart(self.output, inputs)
 
     def open_file(self, name: str) -> Source | None:
+        if name in self.beside:
+            return _open_if_present(self.output.parent / name)
         return _open_if_present(self.output if self.is_single_file else self.output / name)
 
     def check_replaceable(self, planned: Collection[OutputFile]) -> None:
-        output = self.output
+        for path in (self.output, *(self.output.parent / name for name in self.beside)):
+            self._check_replaceable(path, planned)
+
+    def _check_replaceable(self, output: Path, planned: Collection[OutputFile]) -> None:
         if not output.exists():
             return
         if output.is_dir() == self.is_single_file:
@@ -64,7 +70,7 @@ class Disk:
             lock.acquire()
         except Timeout:
             raise guards.make_locked_error(output) from None
-        stage = DiskStage(output, workspace, self.is_single_file, self.options.sync)
+        stage = DiskStage(output, workspace, self.is_single_file, self.options.sync, self.beside)
         try:
             shutil.rmtree(stage.scratch.parent, ignore_errors=True)
             stage.scratch.mkdir(parents=True)
@@ -81,8 +87,8 @@ class Disk:
 
 
 class DiskStage:
-    def __init__(self, output: Path, workspace: Path, is_single_file: bool, sync: bool) -> None:
-        self.output, self.is_single_file, self.sync = output, is_single_file, sync
+    def __init__(self, output: Path, workspace: Path, is_single_file: bool, sync: bool, beside: list[str]) -> None:
+        self.output, self.is_single_file, self.sync, self.beside = output, is_single_file, sync, beside
         self.new, self.ready, self.moving, self.old = (workspace / n for n in ("new", "ready", "moving", "old"))
         self.journal = workspace / "journal"
         # The next run removes it, so a worker that outlived this one has nothing to commit.
@@ -150,8 +156,10 @@ class DiskStage:
 
     def _swap(self) -> None:
         if self.is_single_file:
-            for file in list_contents(self.ready):
-                file.replace(self.output)
+            if self.beside:  # without its first file, a mixture of old and new splits cannot be loaded by mistake
+                self.output.unlink(missing_ok=True)
+            for file in sorted(list_contents(self.ready), key=lambda file: file.name not in self.beside):
+                file.replace(self.output.parent / file.name if file.name in self.beside else self.output)
             self.ready.rename(self.moving)
         elif self.file_by_file:
             self._move(self.output, self.old, entry_points_first=True)

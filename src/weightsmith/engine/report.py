@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from weightsmith.engine.plan import Plan, count_elements
+from weightsmith.engine.plan import Plan
 from weightsmith.history import LedgerEntry, Note
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT32
 from weightsmith.tensors.evaluator import Rounding
@@ -40,10 +40,9 @@ class Report:
 
 
 def make_report(plan: Plan, output: str, sizes: Mapping[str, int], rounding: Rounding, seconds: float) -> Report:
-    checkpoint, counts = plan.checkpoint, count_elements(plan.checkpoint)
-    dtypes = {dtype.name: count for dtype, count in counts.most_common()}
+    checkpoint, dtypes = plan.checkpoint, dict(plan.dtypes.most_common())
     commonest = next(iter(dtypes), None)
-    if commonest == FLOAT32.name and plan.options.dtype is None:
+    if commonest == FLOAT32.name and plan.options.dtype is None and not plan.options.quantize:
         checkpoint = checkpoint.with_note("the weights are float32; --dtype bfloat16 would halve their size")
     retained = rounding.retained
     if retained is not None and retained < LOW_RETENTION and rounding.moved >= NEGLIGIBLE * rounding.magnitude:

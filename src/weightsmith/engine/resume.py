@@ -7,6 +7,7 @@ from typing import Any
 
 from weightsmith.engine.destination import Stage
 from weightsmith.engine.digest import digest
+from weightsmith.engine.options import DEFAULT_SHARD_SIZE, parse_size
 from weightsmith.engine.plan import Plan
 from weightsmith.engine.tasks import Receipt
 from weightsmith.errors import WeightsmithError, abridge, pluralise
@@ -24,7 +25,8 @@ def describe_job(plan: Plan) -> dict[str, Any]:
     return {
         "weightsmith's version": __version__,
         "--dtype": str(options.dtype),
-        "--max-shard-size": options.max_shard_size,
+        "--quantize": options.quantize and options.quantize.lower(),
+        "--max-shard-size": options.max_shard_size or parse_size(DEFAULT_SHARD_SIZE),
         "--device": options.device,
         **{
             f"input {number} ({origin.name})": digest((origin.weights, origin.side_files))

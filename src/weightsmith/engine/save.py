@@ -38,7 +38,9 @@ def save(checkpoint: Checkpoint, output: str, options: SaveOptions, progress: Pr
         raise WeightsmithError("The output path is empty. Is a shell variable unset?")
     if options.ray is None:  # on a cluster, the workers' devices count
         options = replace(options, device=resolve_device(options.device))
-    plan = make_plan(checkpoint, os.path.basename(os.path.normpath(output)), options)
+    plan = make_plan(checkpoint, name := os.path.basename(os.path.normpath(output)), options)
+    if plan.is_single_file and len(plan.files) > 1:  # the one to give to llama.cpp
+        output = output[: output.rindex(name)] + plan.files[0].name
     sizes, rounding = {file.name: file.size for file in plan.files}, Rounding()
     try:
         destination = _open_destination(output, plan)
@@ -71,7 +73,7 @@ def _write(plan: Plan, destination: Destination, output: str, progress: Progress
         try:
             destination.check_replaceable(plan.files)
             with open_evaluator(plan.options.threads, memory=plan.options.memory) as evaluator:
-                check_something_changes(plan.checkpoint, evaluator)
+                check_something_changes(plan.unencoded, evaluator)
                 receipts = journal.begin()
                 destination.check_space(sum(file.size for file in plan.files if not stage.open_file(file.name)))
                 receipts = _fill(plan, stage, journal, receipts, progress, evaluator)

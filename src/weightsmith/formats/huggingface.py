@@ -11,6 +11,7 @@ from weightsmith.formats.extra_weights import lay_out_side_files, read_extra_wei
 from weightsmith.formats.file_roles import sort_files
 from weightsmith.formats.folders import Request, assemble
 from weightsmith.formats.output import CopiedFile, OutputFile, sort_naturally, split_into_shards
+from weightsmith.formats.quantised.declarations import RECIPE_FILE
 from weightsmith.formats.record import RECORD_KEY, build_record
 from weightsmith.formats.shards import INDEX, find_entry, point_to_subfolders, read_weights, strip_shard_number
 from weightsmith.history import LedgerEntry
@@ -50,9 +51,15 @@ def _read(request: Request) -> Checkpoint:
         or any(name.startswith("base_model.model.") for name in weights.tensors)
         or (ADAPTER_CONFIG in folder.names and CONFIG not in folder.names and not stands_alone)
     )
-    also = [ADAPTER_CONFIG, *value_heads] if is_adapter else []
+    also = [ADAPTER_CONFIG, *value_heads] if is_adapter else _list_quantisation_recipe(folder)
     files = None if stands_alone else sort_files(folder, weights.sources, also)
     return assemble(request, weights, files, Kind.ADAPTER if is_adapter else Kind.WEIGHTS, "huggingface")
+
+
+def _list_quantisation_recipe(folder: Folder) -> list[str]:
+    """llm-compressor's recipe tells what was folded into the weights. Another file of that name is anyone's."""
+    has_both = RECIPE_FILE in folder.names and CONFIG in folder.names
+    return [RECIPE_FILE] if has_both and b"compress" in folder.file(CONFIG).head(1 << 20) else []
 
 
 def is_value_head(tensor: str) -> bool:

@@ -21,7 +21,7 @@ from weightsmith.tokenizer.vocabulary import VOCABULARY_FILES
 Location = str | os.PathLike[str]
 
 # Asked in this order; the last takes whatever is left.
-FORMATS = ("delta", "deepspeed", "paddle", "huggingface")
+FORMATS = ("delta", "deepspeed", "paddle", "gguf", "huggingface")
 
 
 def import_format(name: str) -> Format:
@@ -65,6 +65,10 @@ def normalise_checkpoint(stored: Checkpoint) -> Checkpoint:
     """Return the checkpoint as a loader sees it: unwrapped, dequantised, and with a shared head stored once."""
     if stored.kind is Kind.EXACT_DELTA:
         return stored
+    if stored.format == "gguf":
+        from weightsmith.formats.gguf.reading import to_transformers
+
+        stored = to_transformers(stored)
     checkpoint = without_wrappers(replace(stored, files=to_plain_utf8(stored.files)))
     plain = checkpoint if stored.kind is Kind.ADAPTER else dequantise(checkpoint)
     plain = warn_of_unusable(plain, was_dequantised=plain.tensors.keys() != checkpoint.tensors.keys())

@@ -10,7 +10,7 @@ from weightsmith.errors import WeightsmithError, abridge, refuse
 from weightsmith.formats.containers.contents import Contents
 from weightsmith.formats.file_roles import is_training_state
 from weightsmith.history import Note
-from weightsmith.storage.locate import WEIGHTS_SUFFIXES
+from weightsmith.storage.locate import GGUF_SUFFIX, WEIGHTS_SUFFIXES
 from weightsmith.storage.source import Folder, Source
 from weightsmith.tensors.tensor import Tensor
 
@@ -61,9 +61,9 @@ def point_to_subfolders(folder: Folder, suffixes: tuple[str, ...] = WEIGHTS_SUFF
 
 
 def _advise(folder: Folder) -> str:
-    if advice := point_to_subfolders(folder):
+    if advice := point_to_subfolders(folder, (*WEIGHTS_SUFFIXES, GGUF_SUFFIX)):
         return advice
-    if foreign := [name for name in folder.names if name.endswith((".gguf", ".onnx", ".h5", ".msgpack"))]:
+    if foreign := [name for name in folder.names if name.endswith((".onnx", ".h5", ".msgpack"))]:
         return f"weightsmith does not read {abridge(foreign)}; use the model's safetensors release."
     return "It needs a model.safetensors or a pytorch_model.bin, whole or in shards."
 

@@ -8,6 +8,7 @@ from weightsmith.naming.key_mapping import KeyMapping
 from weightsmith.naming.layers import split_indices
 from weightsmith.naming.parameter_views import ParameterView
 from weightsmith.tensors.tensor import Tensor
+from weightsmith.tensors.views import concatenate, narrow, reshape
 
 _PROJECTIONS = {"gate_proj": ("gate_proj", "up_proj", "down_proj"), "w1": ("w1", "w3", "w2")}
 _GATE = re.compile(r"(.*\.experts)\.\d+\.(gate_proj|w1)\.weight")
@@ -37,6 +38,17 @@ def find_orientations(tensors: Mapping[str, Tensor]) -> dict[str, bool]:
             if tensors[gate_up].shape in (usual, transposed):
                 is_transposed[gate_up] = is_transposed[down] = tensors[gate_up].shape == transposed
     return is_transposed
+
+
+def unstack(tensor: Tensor) -> list[Tensor]:
+    return [reshape(narrow(tensor, 0, expert, expert + 1), tensor.shape[1:]) for expert in range(tensor.shape[0])]
+
+
+def interleave_rows(gate: Tensor, up: Tensor) -> Tensor:
+    """Make each expert's even rows the gate's and its odd ones the up projection's, as gpt-oss has them."""
+    experts, rows, *rest = gate.shape
+    pairs = concatenate([reshape(half, (experts, rows, 1, *rest)) for half in (gate, up)], 2)
+    return reshape(pairs, (experts, 2 * rows, *rest))
 
 
 def fuse_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -14,6 +14,7 @@ from weightsmith.storage.local import LocalFolder
 from weightsmith.storage.source import Folder
 
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pdparams")
+GGUF_SUFFIX = ".gguf"
 BUCKET_SCHEME = "s3://"
 
 _streaming = ContextVar("streaming", default=False)
@@ -69,7 +70,11 @@ def locate(location: str | os.PathLike[str], *, stream: bool = False) -> tuple[F
 def _guess_hub_id(text: str) -> HubId | None:
     """Read a path that does not exist as a Hub id, unless it starts with a local folder or a weights file."""
     hub_id = parse_hub_id(text)
-    if not hub_id or hub_id.repository.endswith(WEIGHTS_SUFFIXES) or (hub_id.path and os.path.isdir(hub_id.repository)):
+    if (
+        not hub_id
+        or hub_id.repository.endswith((*WEIGHTS_SUFFIXES, GGUF_SUFFIX))
+        or (hub_id.path and os.path.isdir(hub_id.repository))
+    ):
         return None
     return hub_id
 

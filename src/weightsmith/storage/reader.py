@@ -31,5 +31,5 @@ class _RawReader(io.RawIOBase):
         return size
 
 
-def open_reader(source: Source) -> io.BufferedReader:
-    return io.BufferedReader(_RawReader(source), 1 << 16)
+def open_reader(source: Source, buffer_size: int = 1 << 16) -> io.BufferedReader:
+    return io.BufferedReader(_RawReader(source), buffer_size)

@@ -8,13 +8,15 @@ from fractions import Fraction
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from weightsmith.kernels.dtypes import Array, DType
 from weightsmith.tensors.boxes import Box, Shape
 from weightsmith.tensors.combinations import Combination, correct_total
 from weightsmith.tensors.evaluator import Evaluator, NotFiniteError, Rounding
-from weightsmith.tensors.stored import zeros
+from weightsmith.tensors.stored import constant, zeros
 from weightsmith.tensors.tensor import Arithmetic, Tensor
-from weightsmith.tensors.views import Cast, cast
+from weightsmith.tensors.views import Cast, cast, without_casts
 
 Weight = Fraction | float
 
@@ -102,8 +104,7 @@ class ChainedSum(Arithmetic):
 
 
 def _find_sum(tensor: Tensor) -> WeightedSum | ChainedSum | None:
-    while isinstance(tensor, Cast):
-        tensor = tensor.inner
+    tensor = without_casts(tensor)
     return tensor if isinstance(tensor, WeightedSum | ChainedSum) else None
 
 
@@ -144,6 +145,12 @@ def add_changes(anchor: Tensor, changes: Iterable[Change]) -> Tensor:
         return anchor
     assert all(change.plus.shape == anchor.shape for change in changes)
     return _make_sum(anchor.dtype, anchor.shape, anchor, changes)
+
+
+def add_number(tensor: Tensor, number: float, dtype: DType) -> Tensor:
+    """With no anchor, the sum does not count as an update that rounding may lose."""
+    ones = constant(np.ones(tensor.shape, np.float32))
+    return WeightedSum(dtype, tensor.shape, None, (Change(1, tensor), Change(number, ones)))
 
 
 def sum_weighted(terms: Iterable[tuple[Weight, Tensor]], dtype: DType) -> Tensor:

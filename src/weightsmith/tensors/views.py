@@ -191,6 +191,12 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
     return tensor if tensor.dtype == dtype else Cast(dtype, tensor.shape, tensor)
 
 
+def without_casts(tensor: Tensor) -> Tensor:
+    while isinstance(tensor, Cast):
+        tensor = tensor.inner
+    return tensor
+
+
 def round_to(tensor: Tensor, dtype: DType) -> Tensor:
     return cast(tensor, dtype) if tensor.precision == dtype else Rounded(dtype, tensor.shape, tensor)
 

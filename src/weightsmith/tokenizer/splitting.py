@@ -16,7 +16,7 @@ def splits_alike(files: SideFiles, saved: SideFiles) -> bool:
     if TOKENIZER not in files or TOKENIZER not in saved:
         return True
     old, new = files.json(TOKENIZER), saved.json(TOKENIZER)
-    if _list_template(old) != _list_template(new) or _adds_prefix_space(old) != _adds_prefix_space(new):
+    if list_template(old) != list_template(new) or _adds_prefix_space(old) != _adds_prefix_space(new):
         return False
     # In transformers 5 a model's own class builds these two stages anew, whatever the file says.
     is_rebuilt = settings[1].get("tokenizer_class") not in _GENERIC_CLASSES
@@ -32,21 +32,21 @@ def _agree(old: Any, new: Any) -> bool:
     return bool(old == new)
 
 
-def _list_steps(stage: Any) -> list[dict[str, Any]]:
+def list_steps(stage: Any) -> list[dict[str, Any]]:
     if not isinstance(stage, dict):
         return []
-    inner = stage.get("pretokenizers") or stage.get("processors")
-    return [step for part in inner for step in _list_steps(part)] if isinstance(inner, list) else [stage]
+    inner = next((stage[key] for key in ("pretokenizers", "processors", "normalizers") if key in stage), None)
+    return [step for part in inner for step in list_steps(part)] if isinstance(inner, list) else [stage]
 
 
 def _adds_prefix_space(contents: dict[str, Any]) -> bool:
-    steps = _list_steps(contents.get("pre_tokenizer"))
+    steps = list_steps(contents.get("pre_tokenizer"))
     return any(step.get("type") == "ByteLevel" and step.get("add_prefix_space") for step in steps)
 
 
-def _list_template(contents: dict[str, Any]) -> list[Any]:
+def list_template(contents: dict[str, Any]) -> list[Any]:
     """List the special tokens that are put around a text, with None in the place of the text."""
-    for step in _list_steps(contents.get("post_processor")):
+    for step in list_steps(contents.get("post_processor")):
         match step:
             case {"cls": [first, _], "sep": [last, _]}:
                 return [first, None, last]

@@ -10,7 +10,7 @@ _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.",
     b"<": f"a web page, not the weights; a download saved an error or a login page. {_DOWNLOAD}",
     b"{": f"JSON text, not the weights; a download may have saved an error message. {_DOWNLOAD}",
-    b"GGUF": "a GGUF file, which weightsmith does not read. Use the model's safetensors release.",
+    b"GGUF": "a GGUF file. Give it a name that ends in .gguf.",
 }
 
 

@@ -1,87 +1,103 @@
-"""Quantised weights. Arithmetic on their codes would be nonsense, so they are dequantised as they are read."""
+"""Quantised weights. Arithmetic on their codes would be nonsense, so they are dequantised as they are read.
+
+Each scheme is a module with `find_weights`, which says which stored tensors make up a weight. See `weights.py`.
+"""
 
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
-from weightsmith.formats.quantised import eight_bit, four_bit
+from weightsmith.formats.quantised import eight_bit, four_bit, gptq, microscaling, mlx, packed_integers
+from weightsmith.formats.quantised.declarations import (
+    check_is_known,
+    find_folding,
+    list_declarations,
+    read_declaration,
+    without_declarations,
+)
+from weightsmith.formats.quantised.weights import USE_16_BITS, Declaration, QuantisedWeight
+from weightsmith.formats.record import fingerprint
+from weightsmith.history import FOLDED, Note
 from weightsmith.kernels.dtypes import FLOAT8
-from weightsmith.sidefiles import CONFIG, TEXT_SECTIONS
+from weightsmith.naming.architectures import Architecture
+from weightsmith.tensors.evaluator import SERIAL
+from weightsmith.tensors.tensor import Tensor
 
-SETTINGS, OLD_SETTINGS = "quantization_config", "compression_config"  # the second is compressed-tensors'
-MODELOPT_SETTINGS = "hf_quant_config.json"
-# The tensors that betray a scheme where the config does not name it.
-_TELLTALES = {".qweight": "GPTQ or AWQ", ".SCB": "bitsandbytes int8", ".weight_packed": "compressed-tensors"}
+_BY_METHOD = {"gptq": (gptq,), "awq": (gptq,), "MLX": (mlx,)}
+_BY_TENSORS = (four_bit, eight_bit, microscaling, packed_integers)  # these need no declaration to be found
+_TELLTALES = {".qweight": "GPTQ or AWQ", ".weight_packed": "compressed-tensors"}
+_REPLACE_LAYERS = ("gptq", "awq", "bitsandbytes")
+
+
+def find_weights(model: Declaration) -> dict[str, QuantisedWeight]:
+    check_is_known(model)
+    weights = {
+        w.name: w for scheme in _BY_METHOD.get(model.method or "", _BY_TENSORS) for w in scheme.find_weights(model)
+    }
+    # In memory a quantised layer is always [outputs, inputs], also where the plain model's is the other way round.
+    turned = Architecture(model.checkpoint.files.config).transposed_layers if weights else ()
+    replaced = (name for name, w in weights.items() if model.method in _REPLACE_LAYERS or "bitsandbytes" in w.scheme)
+    return weights | {name: weights[name].transposed() for name in replaced if name.split(".")[-2:][0] in turned}
 
 
 def dequantise(checkpoint: Checkpoint) -> Checkpoint:
-    found = checkpoint.files.setting(SETTINGS) or checkpoint.files.setting("quantization")  # the second is MLX's
-    settings = found if isinstance(found, dict) else {}
-    method = settings.get("quant_method") or ("MLX" if "group_size" in settings else None)
-    telltale = next((name for name in checkpoint.tensors if name.endswith(tuple(_TELLTALES))), None)
-    if telltale and method in (None, "bitsandbytes"):
-        method = _TELLTALES[telltale[telltale.rindex(".") :]]
-    if method not in (None, "bitsandbytes", *eight_bit.METHODS):
-        raise _make_scheme_error(checkpoint, str(method))
-    # These also describe sparsity or the KV cache alone, so they count only where there are FP8 weights.
-    older = checkpoint.files.setting(OLD_SETTINGS)
-    is_declared = bool(older) or MODELOPT_SETTINGS in checkpoint.files
-    settings = settings or (older if isinstance(older, dict) else {})
-    tensors = dict(checkpoint.tensors)
-    if method and (problem := eight_bit.find_unsupported(settings)):
-        raise _make_scheme_error(checkpoint, f"{method} ({problem})")
-    four_bits, eight_bits = (
-        four_bit.dequantise(tensors, checkpoint),
-        eight_bit.dequantise(tensors, checkpoint, settings),
-    )
-    if not method and eight_bits and is_declared:
-        method = "FP8"
-        if problem := eight_bit.find_unsupported(settings):
-            raise _make_scheme_error(checkpoint, f"{method} ({problem})")
-    if method and (left := [name for name, tensor in tensors.items() if _holds_codes(name, tensor.dtype)]):
-        raise WeightsmithError(_describe_unknown_scales(checkpoint, method, left))
-    for name in (unscaled := eight_bit.list_unscaled_codes(tensors, is_declared)):
+    model = read_declaration(checkpoint)
+    weights = find_weights(model)
+    owners = {part: weight for weight in weights.values() for part in weight.parts}
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in checkpoint.tensors.items():
+        tensors |= {owners[name].name: owners[name].values} if name in owners else {name: tensor}
+    _check_no_codes_are_left(model, tensors)
+    checkpoint = _note_folding(checkpoint, model)
+    for name in (unscaled := eight_bit.list_unscaled_codes(tensors)):
         codes, complaint = tensors[name], _describe_unknown_scales(checkpoint, "FP8", [name])
         tensors[name] = eight_bit.UnscaledCodes(codes.dtype, codes.shape, codes, complaint)
-    if not (method or four_bits or eight_bits):
+    if not (model.method or weights):
         return replace(checkpoint, tensors=tensors) if unscaled else checkpoint
-    consumed = [name for name in checkpoint.tensors if name not in tensors]
-    unused = eight_bit.list_activation_scales(tensors, eight_bits) if eight_bits else []
-    for name in unused:
+    for name in (unused := eight_bit.list_activation_scales(tensors, weights) if weights else []):
         del tensors[name]
-    files = checkpoint.files.with_json(CONFIG, _without_settings(checkpoint.files.json(CONFIG)))
-    declarations = [key for key in (SETTINGS, OLD_SETTINGS) if checkpoint.files.setting(key)]
-    declarations += files.keys() & {MODELOPT_SETTINGS}
-    return (
-        replace(checkpoint, tensors=tensors, files=files.without([MODELOPT_SETTINGS]), verbatim=False)
-        .with_note(f"dequantised in {checkpoint.name}", four_bits + eight_bits)
-        .with_note(f"used up in dequantising {checkpoint.name}", consumed)
-        .with_note(f"scales of FP8 activations or KV cache in {checkpoint.name}, so dropped", unused)
-        .with_note(f"declared that {checkpoint.name} is quantised, so dropped", declarations)
+    notes = list_notes(checkpoint, weights, unused)
+    files = without_declarations(checkpoint.files)
+    plain = replace(checkpoint, tensors=tensors, files=files, notes=(*checkpoint.notes, *notes), verbatim=False)
+    return mlx.undo_layouts(plain) if model.method == "MLX" else plain
+
+
+def list_notes(stored: Checkpoint, weights: dict[str, QuantisedWeight], unused: list[str]) -> list[Note]:
+    consumed = [part for weight in weights.values() for part in weight.parts if part not in weights]
+    notes = (
+        Note(f"dequantised in {stored.name}", tuple(weights)),
+        Note(f"used up in dequantising {stored.name}", tuple(consumed)),
+        Note(f"scales of activations or of the KV cache in {stored.name}, so dropped", tuple(unused)),
+        Note(f"declared that {stored.name} is quantised, so dropped", tuple(list_declarations(stored.files))),
     )
+    return [note for note in notes if note.names]
+
+
+def _check_no_codes_are_left(model: Declaration, tensors: dict[str, Tensor]) -> None:
+    telltales = [name for name in tensors if name.endswith(tuple(_TELLTALES))]
+    if left := telltales or [name for name, tensor in tensors.items() if model.method and _holds_codes(name, tensor)]:
+        scheme = model.method or f"{_TELLTALES[left[0][left[0].rindex('.') :]]}, which its config does not declare"
+        raise WeightsmithError(_describe_unknown_scales(model.checkpoint, scheme, left))
+
+
+def _holds_codes(name: str, tensor: Tensor) -> bool:
+    return tensor.dtype in FLOAT8 or (name.endswith((".weight", "_blocks")) and tensor.dtype.kind in "iu")
 
 
 def _describe_unknown_scales(checkpoint: Checkpoint, scheme: object, names: list[str]) -> str:
     return (
         f"{checkpoint.label} is quantised with {scheme}, but has no scales that weightsmith knows for "
-        f"{abridge(names)}. Use the model's 16-bit release."
+        f"{abridge(names)}. {USE_16_BITS}"
     )
 
 
-def _holds_codes(name: str, dtype: object) -> bool:
-    return dtype in FLOAT8 or (name.endswith(".weight") and str(dtype) in ("uint8", "int8", "int32"))
-
-
-def _make_scheme_error(checkpoint: Checkpoint, scheme: str) -> WeightsmithError:
-    return WeightsmithError(
-        f"{checkpoint.label} is quantised with {scheme}. weightsmith reads bitsandbytes nf4 and fp4, and FP8. "
-        "Use the model's 16-bit release."
-    )
-
-
-def _without_settings(config: dict[str, object]) -> dict[str, object]:
-    return {
-        key: _without_settings(value) if key in TEXT_SECTIONS and isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in (SETTINGS, OLD_SETTINGS, "_pre_quantization_dtype")
-    }
+def _note_folding(checkpoint: Checkpoint, model: Declaration) -> Checkpoint:
+    """Mark weights that are in a basis of their own. The mark outlives dequantising, through the record."""
+    origin = checkpoint.history.first_origin
+    notes = notes if isinstance(notes := origin.record.get("notes"), list) else []
+    if recorded := [note.get("names") for note in notes if isinstance(note, dict) and note.get("text") == FOLDED]:
+        return checkpoint.with_note(
+            FOLDED, [str(name) for names in recorded if isinstance(names, list) for name in names]
+        )
+    method = find_folding(model)
+    return checkpoint.with_note(FOLDED, [f"{method}, {fingerprint(origin, SERIAL)[:8]}"] if method else [])

@@ -1,25 +1,26 @@
 """bitsandbytes' nf4 and fp4: each value is one of 16 levels times the scale of its block of the flattened weight."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.contents import are_counts
+from weightsmith.formats.quantised.weights import Declaration, QuantisedWeight
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, as_bytes
-from weightsmith.naming.architectures import Architecture
 from weightsmith.storage.source import parse_json
 from weightsmith.tensors.boxes import Box
 from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.graph import Statistic
 from weightsmith.tensors.statistics import Loaded
 from weightsmith.tensors.tensor import TILE, Computed, Tensor
-from weightsmith.tensors.views import Permute, Reshape, Rounded, reshape, round_to, transpose
+from weightsmith.tensors.views import Permute, Reshape, Rounded, reshape, round_to
 
 STATE = ".quant_state.bitsandbytes__"
+_PARTS = ("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 BLOCK, SCALES_PER_BLOCK = 64, 256
 # fmt: off
 LEVELS = {
@@ -75,33 +76,29 @@ def _repeat_scales(scales: Array, block: int, start: int, stop: int) -> Array:
     return scales[start // block : -(-stop // block)].repeat(block)[start % block :][: stop - start]
 
 
-def dequantise(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> list[str]:
-    """Replace codes and scales by weights, in place, and return the weights' names."""
-    states = {key.partition(STATE)[0]: key for key in tensors if STATE in key}
-    for name, key in states.items():
-        where = f"{key} in {checkpoint.label}"
-        state = parse_json(as_bytes(tensors.pop(key).read((slice(4096),))).tobytes(), where)
+def find_weights(model: Declaration) -> Iterator[QuantisedWeight]:
+    for key in (key for key in model.tensors if STATE in key):
+        name, where = key.partition(STATE)[0], f"{key} in {model.checkpoint.label}"
+        state = parse_json(as_bytes(model.tensors[key].read((slice(4096),))).tobytes(), where)
+        parts = {name + part: model.tensors[name + part] for part in _PARTS if name + part in model.tensors}
         try:
-            tensors[name] = _unpack(name, state, tensors)
+            values = _unpack(name, state, parts)
         except (KeyError, TypeError, ValueError):
             raise WeightsmithError(
                 f"{where} does not agree with the codes and scales beside it. Download or save the model again."
             ) from None
-    # In memory a quantised layer is always [outputs, inputs], also where the plain model's is the other way round.
-    turned = Architecture(checkpoint.files.config).transposed_layers if states else ()
-    tensors |= {name: transpose(tensors[name]) for name in states if name.split(".")[-2:][0] in turned}
-    return list(states)
+        yield QuantisedWeight(name, values, (*parts, key), f"bitsandbytes {key.partition(STATE)[2]}")
 
 
 def _unpack(name: str, state: dict[str, Any], tensors: dict[str, Tensor]) -> Tensor:
     shape, block, dtype = state["shape"], state["blocksize"], _DTYPES[state["dtype"]]
-    packed, levels, absmax = tensors[name], tensors.pop(f"{name}.quant_map"), tensors.pop(f"{name}.absmax")
+    packed, levels, absmax = tensors[name], tensors[f"{name}.quant_map"], tensors[f"{name}.absmax"]
     _require(are_counts([*shape, block - 1]) and block <= 4096 and len(shape) > 1 and levels.shape == (16,))
     size = math.prod(shape)
     _require(packed.nbytes == -(-size // 2) and absmax.shape == (-(-size // block),))
     scales: Statistic[Array] = Loaded(absmax)
     if "nested_blocksize" in state:
-        outer, codes = tensors.pop(f"{name}.nested_absmax"), tensors.pop(f"{name}.nested_quant_map")
+        outer, codes = tensors[f"{name}.nested_absmax"], tensors[f"{name}.nested_quant_map"]
         nested = state["nested_blocksize"]
         _require(are_counts([nested - 1]) and outer.shape == (-(-absmax.size // nested),) and codes.shape == (256,))
         scales = NestedScales(absmax, codes, outer, nested, float(state["nested_offset"]))

@@ -33,7 +33,7 @@ def make(base: Checkpoint, target: Checkpoint, chunk_elements: int = CHUNK) -> C
 
 def _match_base_tensors(base: Checkpoint, target: Checkpoint) -> Iterator[tuple[str, BaseTensor]]:
     """Find the stored tensor of the base that each of the target's starts from. A poor match would only cost space."""
-    line_up = LineUp([without_wrappers(target), without_wrappers(base)])
+    line_up = LineUp([without_wrappers(target), without_wrappers(base)], only_compared=True)
     # A head that shares the embedding's storage goes by the embedding's name, which every container keeps.
     names = {tensor: name for name, tensor in sorted(base.tensors.items(), reverse=True)}
     if embedding := find_roles(base.tensors).embedding:

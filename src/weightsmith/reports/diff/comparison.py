@@ -30,7 +30,7 @@ def compare(
 ) -> Diff:
     kinds = (Kind.ADAPTER,) if a.kind is b.kind is Kind.ADAPTER else (Kind.WEIGHTS, Kind.DELTA)
     a, b = map(SharedWeights([a, b]).unpack, (a, b))
-    line_up = LineUp([a.expect(*kinds), replace(b.expect(*kinds), notes=())], keep_aliases=True)
+    line_up = LineUp([a.expect(*kinds), replace(b.expect(*kinds), notes=())], keep_aliases=True, only_compared=True)
     b, columns = line_up.models[1].checkpoint, {name: column.tensors for name, column in line_up.columns.items()}
     stale = [name for name, column in line_up.columns.items() if is_stale_buffer(name, column.present[0])]
     for name in stale:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from weightsmith.checkpoint import Checkpoint
+from weightsmith.codecs.blockwise import find_scheme
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.file_roles import to_plain_utf8
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
@@ -61,7 +62,7 @@ def survey(stored: Checkpoint) -> Inspection:
     weights = (t for name, t in model.tensors.items() if name not in repeats and not is_stale_buffer(name, t))
     dtypes: Counter[str] = Counter()
     for tensor in stored.tensors.values():
-        dtypes[tensor.dtype.name] += tensor.size
+        dtypes[_describe_tensor(tensor)[0]] += tensor.size
     adapter = next((files.json(name) for name in (ADAPTER_CONFIG, *ADAPTER_CONFIGS) if name in files), {})
     base = adapter.get("base_model_name_or_path") or (stored.delta and stored.delta.base)
     quantisation = files.setting("quantization_config")
@@ -102,7 +103,7 @@ def survey(stored: Checkpoint) -> Inspection:
 
 
 def _describe_tensor(tensor: Tensor) -> tuple[str, tuple[int, ...]]:
-    return tensor.dtype.name, tensor.shape
+    return find_scheme(tensor) or tensor.dtype.name, tensor.shape
 
 
 def _name_architecture(files: SideFiles) -> str | None:
