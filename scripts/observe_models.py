@@ -16,9 +16,18 @@ from pathlib import Path
 
 import transformers
 
-from support.meta_models import NOT_VARIED, build_on_meta, build_small, build_variants, copy_json, read_defaults
+from support.meta_models import (
+    NOT_VARIED,
+    build_on_meta,
+    build_small,
+    build_variants,
+    copy_json,
+    list_swept_classes,
+    read_defaults,
+)
 
 MOST_SECONDS = 10  # of building, for one class
+MOST_SECONDS_IF_SWEPT = 90  # language models matter most
 # These decide no parameter, and each would cost several builds.
 IRRELEVANT = re.compile(
     r"^_|drop|eps(ilon)?$|initializer|init_(std|range)|theta|token_(ids?|index)$|^output_(hidden_states|attentions)$"
@@ -127,7 +136,17 @@ def list_values(value, words):
     if isinstance(value, list) and all(isinstance(item, int | float) for item in value):
         flipped = [not item if isinstance(item, bool) else 2 * item + (item == 0) for item in value]
         return [flipped, [type(item)(0) for item in value], value[:-1], [*value, *(value[-1:] or [0])], None]
-    return [None]
+    return [value[:-1], None] if isinstance(value, list) else [None]
+
+
+def list_comparisons(keys):
+    """List the pairs of sizes that the code compares, and that differ."""
+    sizes = {key: config_class for key, (value, config_class) in keys.items() if type(value) is int}
+    for key, config_class in sizes.items():
+        path, dot, name = key.rpartition(".")
+        for other in sorted(set(re.findall(rf"config\.{name} [!=]= config\.(\w+)", read_source(config_class)))):
+            if (other := path + dot + other) in sizes and keys[other][0] != keys[key][0]:
+                yield key, other
 
 
 def describe(model):
@@ -173,16 +192,33 @@ def give_up(*_):
 
 
 def observe(name):
-    """Return None if it is no model, its defaults give none, it needs another library, or it takes too long."""
+    """Say why and return None if its defaults give no model, it needs another library, or it takes too long."""
     signal.signal(signal.SIGVTALRM, give_up)
     try:
         getattr(transformers, name)  # importing it is not timed
-        signal.setitimer(signal.ITIMER_VIRTUAL, MOST_SECONDS)
+        signal.setitimer(signal.ITIMER_VIRTUAL, MOST_SECONDS_IF_SWEPT if name in list_swept_classes() else MOST_SECONDS)
         return observe_changes(name)
-    except (Exception, TooSlow):
+    except (Exception, TooSlow) as error:
+        print(f"{name} was not observed: {error!r:.200}")
         return None
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def find_derived_switches(config_class, settings):
+    """Find the flags that a config works out and saves, such as T5's `is_gated_act`. They would hide their causes."""
+    fields, resolved = (
+        {field.name for field in dataclasses.fields(config_class)},
+        resolve(config_class, json.dumps(settings)),
+    )
+    flags = [
+        key for key, value in settings.items() if isinstance(value, bool) and key not in fields and key in resolved
+    ]
+    return [
+        flag
+        for flag in flags
+        if resolve(config_class, json.dumps({key: settings[key] for key in settings if key != flag})) == resolved
+    ]
 
 
 def observe_changes(name):
@@ -190,14 +226,17 @@ def observe_changes(name):
     settings, _ = build_small(name)
     labels = len(settings.pop("id2label", None) or "ab")
     settings = {key: value for key, value in settings.items() if key != "label2id"} | {"num_labels": labels + 1}
+    derived = find_derived_switches(config_class, settings)
+    settings = {key: value for key, value in settings.items() if key not in derived}
     model = build_on_meta(name, settings)
-    used, keys = set(read_names), list_keys(settings, model.config)
+    used, keys = set(read_names), list_keys(settings, model.config) | dict.fromkeys(derived, (None, config_class))
     sections = dict(list_sections(model.config))
     used |= {section.attribute_map.get(key, key) for section in sections.values() for key in used}
     base, changes, values = describe(model), [], {}
     resolved = resolve(config_class, json.dumps(settings))
     for key, (value, section_class) in keys.items():
-        for other in list_values(value, list_words(section_class, key.rpartition(".")[2])):
+        words = list_words(section_class, key.rpartition(".")[2])
+        for other in [True, False] if key in derived else list_values(value, words):
             if other == value and type(other) is type(value):
                 continue
             changed = change(settings, key, other)
@@ -220,16 +259,25 @@ def observe_changes(name):
                     changes.append((key, other, None if seen == base else seen, newly_read))
                     if seen == base and not isinstance(other, bool):
                         without_effect[config_class].add(signature)
+    defaults = list_defaults(config_class, settings, {key: keys[key] for key in values})
+    for key, other in list_comparisons(keys):
+        with suppress(Exception):
+            seen = describe(build_on_meta(name, change(settings, key, keys[other][0])))
+            if seen["shapes"].keys() != base["shapes"].keys():
+                values[f"{key}=={other}"] = False
+                changes.append((f"{key}=={other}", True, seen, {}))
+    full_size = read_defaults(name)
     trials = list(build_variants(name, settings, 3, random.Random(f"table {name}")))
     with suppress(Exception):
-        trials.append((defaults := read_defaults(name), build_on_meta(name, defaults)))
+        trials.append((full_size, build_on_meta(name, full_size)))
     paths = {id(section): path for path, section in sections.items()}
     return {
         "base": base,
         "values": values,
         "changes": changes,
         "trials": [(trial, describe(built)) for trial, built in trials],
-        "defaults": list_defaults(config_class, settings, {key: keys[key] for key in values}),
+        "defaults": defaults,
+        "unshrunk": {key for key, value in flatten(full_size).items() if values.get(key, ...) == value},
         "aliases": {
             p + alias: p + key for p, section in sections.items() for alias, key in section.attribute_map.items()
         },

@@ -20,7 +20,7 @@ import transformers
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support.completeness import list_verdicts
-from support.meta_models import list_model_classes, skip_initialisation
+from support.meta_models import list_model_classes, list_swept_classes, skip_initialisation
 from weightsmith.naming.expected import read_entry
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -28,6 +28,7 @@ parser.add_argument("results", type=Path)
 parser.add_argument("--only", nargs="+", metavar="CLASS", help="run only these, even if they have verdicts")
 parser.add_argument("--variants", type=int, default=1, help="random configs per class, besides the usual one")
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--swept", action="store_true", help="run only the classes of the architecture sweep")
 options = parser.parse_args()
 warnings.simplefilter("ignore")
 transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -39,8 +40,11 @@ gc.set_threshold(200_000)
 
 lines = options.results.read_text().splitlines() if options.results.exists() else []
 results = dict(map(json.loads, lines))
-known = [name for name in list_model_classes() if read_entry(name)]
-print(len(known), "of", len(list_model_classes()), "classes are in the table")
+classes = list_swept_classes() if options.swept else list_model_classes()
+known = [name for name in classes if read_entry(name)]
+print(len(known), "of", len(classes), "classes are in the table")
+if options.swept:
+    print("Not in the table:", *(name for name in classes if name not in known))
 for name in options.only or [name for name in known if name not in results]:
     try:
         if not issubclass(getattr(transformers, name), transformers.PreTrainedModel):

@@ -12,7 +12,8 @@ import transformers
 import weightsmith as ws
 from support.architectures import tiny_model
 from support.cli import refused, succeeds
-from support.completeness import list_verdicts
+from support.completeness import list_saved_tensors, list_verdicts
+from support.meta_models import build_small
 from support.models import (
     EMBEDDING,
     HEAD,
@@ -29,6 +30,7 @@ from support.models import (
     write_tokenizer,
 )
 from support.pipelines import write_model
+from weightsmith.naming.loading import predict_loading
 
 UP = "model.layers.1.mlp.up_proj.weight"
 SAMPLE = (
@@ -57,6 +59,19 @@ def test_a_sample_of_the_sweep(name):
     verdicts = [(change, verdict) for _, change, verdict, _ in list_verdicts(name, variants=2)]
     assert verdicts[:2] == [("intact", "rightly silent"), ("removed", "caught")]
     assert "FALSE ALARM" not in {verdict for _, verdict in verdicts}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["T5ForConditionalGeneration", "BambaForCausalLM", "CanineForSequenceClassification", "Dots3NoteForCausalLM"],
+)
+def test_no_single_tensor_can_go_unnoticed(name):
+    settings, model = build_small(name)
+    shapes = {key: tuple(tensor.shape) for key, tensor in list_saved_tensors(model).items()}
+    assert not predict_loading(shapes, settings).missing_keys
+    assert all(
+        predict_loading({n: s for n, s in shapes.items() if n != gone}, settings).missing_keys for gone in shapes
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,9 @@ The table lists each name with `*` for its numbers, under these fields, any of w
 
 - `if`: the values that keys of the config must have, as `classify` gives them, for the name to be certain.
 - `group`: only some layers have it, and one that has any name of the group has them all.
+- `beside`, `listed`, `at`: only some layers have it, and no other name tells which. See `select_layers`.
+- `numbers`: the values of its last `*`, in a list of modules that no key counts.
+- `shared`: the layers that have it are tied, so one copy is enough.
 - `optional`: transformers does not miss it, or nothing certain is known.
 - `shape`: each axis as a factor, keys to multiply by, keys to divide by, and an `if`; or null if it is unknown.
 """
@@ -12,9 +15,9 @@ import gzip
 import json
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -26,6 +29,7 @@ MOST_LAYERS = 10_000
 
 PartialShape = tuple[int | None, ...]  # None is an axis of unknown size
 Indices = tuple[int, ...]
+Layers = Mapping[Indices, Collection[str]]  # the templates that each layer of a stack holds
 
 _UNKNOWN = "?"  # the value of a key that is left out and has no fixed default
 
@@ -69,6 +73,32 @@ def to_template(name: str) -> tuple[str, Indices]:
 def find_stack(template: str) -> str:
     """Return the name up to its last number, which is empty outside numbered modules."""
     return template[: template.rfind("*") + 1]
+
+
+def select_layers(facts: Mapping[str, Any], layers: Layers, read: Callable[[str], Any]) -> list[Indices]:
+    """Find the layers that meet all that a name's facts ask of them.
+
+    `beside` asks for one of some other names, `listed` for a word at the layer's place in a list of the config, and
+    `at` for the `first` or the `last` layer, or a `later` one than the first.
+    """
+    if "numbers" in facts:
+        parents = dict.fromkeys(indices[:-1] for indices in layers)
+        return [(*parent, number) for parent in parents for number in facts["numbers"]]
+    selected = list(layers)
+    if "beside" in facts:
+        selected = [indices for indices in selected if any(name in layers[indices] for name in facts["beside"])]
+    if "listed" in facts:
+        key, word = facts["listed"]
+        words = read(key) if isinstance(read(key), list) else []
+        selected = [indices for indices in selected if words[indices[0] : indices[0] + 1] == [word]]
+    if "at" in facts:
+        axis, place = facts["at"]
+        selected = [indices for indices in selected if _is_at(place, indices[axis], len(layers))]
+    return selected
+
+
+def _is_at(place: str, number: int, count: int) -> bool:
+    return {"first": number == 0, "later": number > 0, "last": number == count - 1}[place]
 
 
 class Expectation:
@@ -116,6 +146,9 @@ class Expectation:
         return self._values[key]
 
     def _look_up(self, key: str) -> Any:
+        if "==" in key:
+            first, second = map(self.read, key.split("=="))
+            return first == second if type(first) is type(second) is int else _UNKNOWN
         path, _, name = key.rpartition(".")
         section = self._find_section(path)
         if name == "num_labels" and isinstance(section.get("id2label"), dict):
@@ -148,9 +181,9 @@ class Expectation:
 
     def list_parameters(self, loaded: Collection[str]) -> Iterator[tuple[str, PartialShape | None]]:
         """List the parameters that the model is sure to have. Those that it loads tell which kind each layer is."""
-        layers: dict[str, dict[Indices, set[int | None]]] = defaultdict(dict, {"": {(): set()}})
+        layers: dict[str, dict[Indices, set[str]]] = defaultdict(dict, {"": {(): set()}})
         for template, indices in map(to_template, loaded):
-            layers[find_stack(template)].setdefault(indices, set()).add(self.templates[template].get("group"))
+            layers[find_stack(template)].setdefault(indices, set()).add(template)
         counts = {stack: self.compute_size(formula) for stack, formula in self.entry["stacks"].items()}
         for stack, count in counts.items():
             if count is not None and count <= MOST_LAYERS:
@@ -162,12 +195,29 @@ class Expectation:
                 stack = find_stack(template)
                 is_known = has_shapes and "shape" in facts and not (overridden and stack)
                 shape = tuple(map(self.compute_size, facts["shape"])) if is_known else None
-                for indices, groups in layers[stack].items():
-                    if "group" not in facts or facts["group"] in groups:
-                        yield _fill(template, indices), shape
+                yield from ((_fill(template, indices), shape) for indices in self._place(template, layers[stack]))
         for prefix, model in self._text_models.items():
             inside = [name.removeprefix(prefix) for name in loaded if name.startswith(prefix)]
             yield from ((prefix + name, shape) for name, shape in model.list_parameters(inside))
+
+    def _place(self, template: str, layers: Layers) -> list[Indices]:
+        facts = self.templates[template]
+        if "group" in facts:
+            facts = {**facts, "beside": self._groups[facts["group"]]}
+        selected = sorted(select_layers(facts, layers, self.read))
+        if not facts.get("shared"):
+            return selected
+        held = [indices for indices in selected if template in layers.get(indices, ())]
+        covered = {indices[1:] for indices in held}
+        firsts = {indices[1:]: indices for indices in reversed(selected) if indices[1:] not in covered}
+        return [*held, *firsts.values()]
+
+    @cached_property
+    def _groups(self) -> Mapping[int, list[str]]:
+        groups = defaultdict(list)
+        for template, facts in self.templates.items():
+            groups[facts.get("group")].append(template)
+        return groups
 
     def list_stand_ins(self, name: str) -> list[str]:
         """List the names that may be tied to this one, any of which transformers would load in its place."""

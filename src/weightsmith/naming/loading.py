@@ -1,6 +1,7 @@
 """What transformers' `from_pretrained` would make of a model's tensors, from their names and shapes."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, DType
 from weightsmith.naming.architectures import Architecture, load_table
 from weightsmith.naming.expected import Expectation, PartialShape, expect
 from weightsmith.naming.key_mapping import IN_STEP, ConversionRule, KeyMapping, map_keys
-from weightsmith.naming.layers import split_indices
+from weightsmith.naming.layers import is_numbered, split_indices
 from weightsmith.naming.parameter_views import ParameterView
 from weightsmith.tensors.boxes import Shape
 
@@ -145,27 +146,51 @@ def _compare(shapes: Mapping[str, Shape], model: Expectation) -> LoadingInfo:
             views |= {stored: ParameterView(((stored,),)) for stored in view.names if model.knows(stored)}
     parameters = dict(model.list_parameters(views))
     loaded = {name for name, view in views.items() if view.unsupported not in _JOINS}
+    experts = _count_experts(views)
     missing: list[str] = []
     mismatched: list[Mismatch] = []
     for name, expected in parameters.items():
         if name not in loaded:
             stand_ins = (other for other in model.list_stand_ins(name) if other not in parameters)  # else untied
             missing += [name] if loaded.isdisjoint(stand_ins) else []
-        elif not views[name].unsupported:
-            missing += _list_missing_experts(views[name], expected[0] if expected else None)
-            mismatched += _list_mismatches(name, views[name], shapes, expected) if expected is not None else []
+        elif (view := views[name]).unsupported:
+            missing += _list_missing_experts(view, None, experts[_find_module(name)])
+        else:
+            missing += _list_missing_experts(view, expected[0] if expected else None, experts[_find_module(name)])
+            mismatched += _list_mismatches(name, view, shapes, expected) if expected is not None else []
     used = {stored for view in views.values() for stored in view.names}
     unexpected = [name for name in shapes if name not in used]
-    return LoadingInfo(model, parameters, loaded, sorted(missing, key=_order_by_layer), mismatched, unexpected)
+    return LoadingInfo(
+        model, parameters, loaded, sorted(dict.fromkeys(missing), key=_order_by_layer), mismatched, unexpected
+    )
 
 
 def _order_by_layer(name: str) -> tuple[int, ...]:
     return split_indices(name)[1]
 
 
-def _list_missing_experts(view: ParameterView, stated: int | None) -> Iterator[str]:
-    count = stated if stated and stated <= _MOST_EXPERTS else max(map(len, view.groups))
-    for group in view.groups if view.stacked else ():
+def _find_module(parameter: str) -> str:
+    return parameter.rpartition(".")[0]
+
+
+def _has_experts(view: ParameterView) -> bool:
+    """Tell a stack of experts, also where transformers then rearranges it in a way of its own."""
+    is_numbered_list = any(len(group) > 1 for group in view.groups) and all(".experts." in n for n in view.names)
+    return view.stacked or (is_numbered_list and all(map(is_numbered, view.names)))
+
+
+def _count_experts(views: KeyMapping) -> Counter[str]:
+    """Find the most experts that any parameter of each module is stacked from."""
+    counts: Counter[str] = Counter()
+    for name, view in views.items():
+        if _has_experts(view):
+            counts[_find_module(name)] = max(counts[_find_module(name)], *map(len, view.groups))
+    return counts
+
+
+def _list_missing_experts(view: ParameterView, stated: int | None, stored: int) -> Iterator[str]:
+    count = stated if stated and stated <= _MOST_EXPERTS else stored
+    for group in view.groups if _has_experts(view) else ():
         if len(group) < count:
             experts = {split_indices(name)[1][-1] for name in group}
             before, _, after = group[0].rpartition(f".{min(experts)}.")
