@@ -10,6 +10,7 @@ import json
 import math
 import os
 import pickle
+import posixpath
 import re
 import sys
 import warnings
@@ -162,7 +163,9 @@ class Fitter:
             return {}
         rule, conditions = min(fitted, key=lambda pair: len(pair[1]))
         if "beside" in rule:  # a switch may put another name in the neighbour's place
-            module = os.path.commonprefix([template, *rule["beside"]]).rpartition(".")[0]
+            module = posixpath.commonpath([name.replace(".", "/") for name in (template, *rule["beside"])]).replace(
+                "/", "."
+            )
             names = {name for one in self.summaries for name in one.places if name not in self.base.places}
             for name in sorted(name for name in names if name.startswith(module) and find_stack(name) == stack):
                 if self.fit_rule(template, rule | {"beside": [*rule["beside"], name]}) == conditions:

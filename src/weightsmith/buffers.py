@@ -65,7 +65,7 @@ def _map_memory(capacity: int) -> memoryview:
     mapped = mmap.mmap(-1, capacity + _SLACK + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     mapped.madvise(mmap.MADV_DONTFORK)  # as open(2) demands of private memory for direct I/O
     start = -np.frombuffer(mapped, np.uint8).ctypes.data % _HUGE_PAGE
-    with suppress(OSError):  # a huge page makes a request to the disk one piece instead of hundreds
+    with suppress(OSError, AttributeError):  # a huge page makes a request to the disk one piece, not hundreds
         mapped.madvise(mmap.MADV_NOHUGEPAGE)
         mapped.madvise(mmap.MADV_HUGEPAGE, start, capacity // _HUGE_PAGE * _HUGE_PAGE)
     return memoryview(mapped)[start : start + capacity + _SLACK]

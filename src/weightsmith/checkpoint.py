@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.history import NO_CHECKS, Note, Origin, Renaming, SaveChecks, Step, walk_history
+from weightsmith.history import FOLDED, NO_CHECKS, Note, Origin, Renaming, SaveChecks, Step, walk_history
 from weightsmith.sidefiles import SideFiles
 from weightsmith.tensors.tensor import Tensor
 
@@ -64,6 +64,11 @@ class Checkpoint:
     @property
     def name(self) -> str:
         return self.history.first_origin.name
+
+    @property
+    def basis(self) -> frozenset[str]:
+        """What has been folded into the weights, as AWQ does. It is empty for those in the original's basis."""
+        return frozenset(name for note in self.notes if note.text == FOLDED for name in note.names)
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the steps from the oldest on, so that a long history needs no deep recursion."""

@@ -11,7 +11,7 @@ import yaml
 import weightsmith as ws
 from support.cli import refused, succeeds
 from support.models import read_files, write_llama
-from weightsmith.kernels.dtypes import BFLOAT16
+from weightsmith.kernels.dtypes import BFLOAT16, FLOAT32
 from weightsmith.operations.methods.blend import Blend
 from weightsmith.operations.methods.pruning import prune_at_random, prune_by_magnitude
 from weightsmith.operations.methods.selective import sce
@@ -19,12 +19,15 @@ from weightsmith.operations.methods.task_vectors import prune_and_vote
 from weightsmith.storage.local import LocalFile, open_local_file
 from weightsmith.tensors import budget
 from weightsmith.tensors.budget import MB, plan_budget
+from weightsmith.tensors.caches import Allowance, KeptTensor
 from weightsmith.tensors.evaluator import SERIAL, open_evaluator
 from weightsmith.tensors.formulas import Call
+from weightsmith.tensors.products import multiply_factors
+from weightsmith.tensors.statistics import Loaded
 from weightsmith.tensors.stored import Stored
 from weightsmith.tensors.sums import sum_weighted
 from weightsmith.tensors.tensor import TILE
-from weightsmith.tensors.views import narrow
+from weightsmith.tensors.views import cast, narrow
 
 SHAPE = (8 * TILE // 1024, 1024)
 SIZE = 8 * TILE * 2  # bytes
@@ -179,6 +182,27 @@ def test_the_bytes_depend_on_neither_threads_nor_memory(weights, merge):
         with open_evaluator(threads, memory=memory * MB) as evaluator:
             results.add(write(merge(*small), evaluator))
     assert len(results) == 1
+
+
+def test_a_kept_result_is_computed_in_the_same_boxes_whatever_is_kept(weights):
+    """A matrix product's last bits depend on its box."""
+    asked, tensor = [], weights[0]
+    for allowance in (0, SIZE):
+        kept = KeptTensor(cast(tensor, FLOAT32), Allowance(allowance), False, None)
+        for rows in (slice(0, 10), slice(10, 1030)):
+            kept.fetch((rows, slice(0, 1024)), lambda box: asked.append(box[0]) or tensor.read(box))
+    assert {(rows.start, rows.stop) for rows in asked} == {(0, 1024), (1024, 2048)}
+
+
+def test_tiles_that_outlast_a_failure_compute_no_statistic_again(weights, monkeypatch):
+    computed, compute = [], Loaded.compute
+    monkeypatch.setattr(Loaded, "compute", lambda *arguments: computed.append(1) or compute(*arguments))
+    product = multiply_factors(narrow(weights[0], 1, 0, 4), narrow(weights[1], 0, 0, 4))
+    with open_evaluator(1) as evaluator:
+        next(stream := evaluator.stream_bytes({"w": product}))
+        stream.close()
+        evaluator.workers.submit(product.read).result()
+    assert len(computed) == 2 and not product.left.is_known
 
 
 def test_every_core_is_used_as_far_as_the_memory_allows(monkeypatch):

@@ -187,6 +187,25 @@ def test_no_part_of_a_weight_can_be_missing_or_misshapen_quietly(name):
             ), part
 
 
+def test_the_biases_of_zeros_that_autogptq_added_are_dropped():
+    shutil.copytree(FIXTURES / "gptq-4bit", "model")
+    write_tensors("model", read_tensors("model") | {f"{DOWN}.bias": torch.zeros(128), f"{QUERY}.bias": torch.ones(128)})
+    assert [name for name in ws.open("model") if name.endswith(".bias")] == [f"{QUERY}.bias"]
+
+
+@pytest.mark.parametrize(
+    ("named", "given", "warns"), [("plain", "folded", True), ("folded", "plain", True), ("folded", "folded", False)]
+)
+def test_an_adapter_from_across_a_fold_gets_a_warning_that_says_so(named, given, warns):
+    shutil.copytree(FIXTURES / "awq-gemm", "folded")
+    succeeds("convert", FIXTURES / "ct-w8a8", "-o", "plain")
+    write_lora("plain", [QUERY], 0.3)
+    write_json(
+        "adapter/adapter_config.json", read_json("adapter/adapter_config.json") | {"base_model_name_or_path": named}
+    )
+    assert ("folded scales" in succeeds("merge-adapter", "adapter", "--base", given, "-o", "out").err) == warns
+
+
 def test_old_gptq_is_declared_by_its_side_file_alone():
     config = read_json(shutil.copytree(FIXTURES / "gptq-4bit", Path("model")) / "config.json")
     write_json("model/config.json", {key: value for key, value in config.items() if key != "quantization_config"})

@@ -67,6 +67,7 @@ VARIANTS = {
     ),
     "gpt-2's attention scales": ("gpt2", {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}),
     "gpt-oss with square experts": ("gpt_oss", {"intermediate_size": 32}),
+    "gpt-oss that truncates": ("gpt_oss", rope("yarn", factor=8.0, original_max_position_embeddings=16, truncate=True)),
     "qwen2-moe without biases": ("qwen2_moe", {"qkv_bias": False}),
 }
 CASES = {name: (name, {}) for name in FAMILIES} | VARIANTS
@@ -109,6 +110,7 @@ def test_transformers_loads_what_comes_back(expected):
         ("gemma2", {"tie_word_embeddings": False}, "lm_head.weight"),
         ("gemma3_text", {"num_hidden_layers": 2}, "layer_types"),
         ("gpt_oss", {"layer_types": ["full_attention"] * 2}, "layer_types"),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "yarn", "attention_factor": 1.6, **YARN}}, "attention_factor"),
         ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit"),
     ],
 )
@@ -165,14 +167,25 @@ def test_another_family_is_refused_by_name():
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("model_type", ["gemma3", "llava"])
-def test_of_a_vision_language_model_the_text_model_is_written(model_type):
-    text = "gemma3_text" if model_type == "gemma3" else "llama"
+@pytest.mark.parametrize(
+    ("model_type", "text"),
+    [
+        ("gemma3", "gemma3_text"),
+        ("llava", "llama"),
+        ("qwen2_5_vl", "qwen2"),
+        ("qwen3_vl", "qwen3"),
+        ("qwen3_vl_moe", "qwen3_moe"),
+    ],
+)
+def test_of_a_vision_language_model_the_text_model_is_written(model_type, text):
+    own = {"model_type": text}
+    if "qwen" in text:
+        own = rope("default", mrope_section=[4, 2, 2]) | {"head_dim": 16}
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(
         model_type,
-        text_config=FAMILIES[text] | {"model_type": text, "vocab_size": ROWS, "eos_token_id": 257},
-        vision_config=vision | {"image_size": 16, "patch_size": 4},
+        text_config=FAMILIES[text] | own | {"vocab_size": ROWS, "eos_token_id": 257},
+        vision_config=vision | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "image_size": 16, "patch_size": 4},
         mm_tokens_per_image=4,
         image_token_index=280,
     )
@@ -231,7 +244,10 @@ def test_a_lora_whose_base_is_gone_takes_a_config():
     train_lora(write_family("model", "llama"))
     Path("model").rename("moved")
     assert "--config" in refused("convert", "adapter", "-o", "lora.gguf")
-    succeeds("convert", "adapter", "--config", "moved", "-o", "lora.gguf")
+    write_family("other", "llama", head_dim=32)
+    assert "does not fit" in refused("convert", "adapter", "--config", "other", "-o", "lora.gguf")
+    succeeds("convert", "moved", "-o", "base.gguf")
+    succeeds("convert", "adapter", "--config", "base.gguf", "-o", "lora.gguf")
     assert read_file("lora.gguf")[0]["general.architecture"] == "llama"
 
 
@@ -246,10 +262,24 @@ def test_a_gguf_file_is_a_base_and_a_side_of_a_diff(model_type):
     assert measure_error(compute_logits(load("merged")), expected) < 1e-4
 
 
-def test_a_config_from_elsewhere_undoes_the_scaling_of_queries():
-    expected = compute_logits(write_family("model", "gemma2", query_pre_attn_scalar=8))
+@pytest.mark.parametrize("flags", [[], ["--config", "model"]])
+@pytest.mark.parametrize(
+    "case", ["gemma 2's query scalar and theta", "gemma 3's query scalar", "gpt-2's attention scales"]
+)
+def test_the_scaling_of_queries_is_undone(case, flags):
+    write_family("model", CASES[case][0], **CASES[case][1])
     succeeds("convert", "model", "-o", "model.gguf")
-    succeeds("convert", "model.gguf", "--config", "model", "-o", "back")
+    succeeds("convert", "model.gguf", *flags, "-o", "back")
+    torch.testing.assert_close(read_tensors("back"), read_tensors("model"))
+
+
+def test_old_and_unknown_keys():
+    expected = compute_logits(write_family("model", "llama", **rope("linear", factor=4.0)))
+    succeeds("convert", "model", "-o", "model.gguf")
+    metadata, tensors = read_file("model.gguf")
+    metadata["llama.rope.scale_linear"] = metadata.pop("llama.rope.scaling.factor")
+    write_gguf("old.gguf", metadata | {"llama.attention.causal": False}, tensors)
+    assert succeeds("convert", "old.gguf", "-o", "back").err.endswith("left out: llama.attention.causal\n")
     assert measure_error(compute_logits(load("back")), expected) < 1e-4
 
 

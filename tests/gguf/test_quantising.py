@@ -1,6 +1,8 @@
 """Block types and mixes, against llama-quantize and against ggml's own decoders."""
 
 import ctypes
+import errno
+import itertools
 import struct
 from collections import Counter
 from pathlib import Path
@@ -15,7 +17,7 @@ from support.cli import refused, succeeds
 from support.gguf_files import write_gguf
 from support.gguf_models import IDS, compute_logits, load, measure_error, read_file, write_family
 from support.llama_cpp import needs_llama_cpp
-from support.models import read_tensors, write_tensors
+from support.models import read_files, read_tensors, write_tensors
 from weightsmith.codecs.ggml import GGML_TYPES, decode, encode
 from weightsmith.codecs.ggml.layouts import LAYOUTS
 from weightsmith.codecs.ggml.quantisers import ENCODABLE
@@ -202,6 +204,11 @@ def test_a_quantised_file_keeps_its_blocks_and_a_lost_update_is_named():
     write_tensors("back", {name: t + 2e-4 * torch.randn_like(t) for name, t in read_tensors("model").items()})
     job = "calc", "q + tuned - base", "tuned=back", "base=model", "--quantize"
     assert "of the update survived" in succeeds(*job, "Q4_K_M", "q=first.gguf", "-o", "lost.gguf").err
+    succeeds("calc", "q + tuned - base", "tuned=back", "base=model", "q=first.gguf", "-o", "near", "--dtype", "float32")
+    blended = ws.merge("slerp", ["first.gguf", "near"], base="first.gguf", parameters={"t": 0.5})
+    assert "of the update survived" in blended.save("slerp.gguf", quantize="Q4_K_M").warnings[-1].text
+    succeeds("convert", "first.gguf", "-o", "wide.gguf", "--dtype", "bfloat16")
+    assert set(read_types("wide.gguf").values()) == {"BF16", "F32"}
     assert "survived, since" not in succeeds(*job, "Q4_K_M", "q=model", "-o", "kept.gguf").err
 
 
@@ -216,7 +223,27 @@ def test_split_files_appear_together_and_open_as_one():
     assert f"{names[1]} exists" in refused(*job)
     succeeds(*job, "--overwrite")
     assert sorted(path.name for path in Path("out").iterdir()) == names
+    assert names[0] in succeeds(*job[:4], "--dry-run").err
     assert "is the input" in refused("convert", f"out/{names[1]}", *job[2:], "--overwrite")
+
+
+@pytest.mark.parametrize("failing", range(6))
+def test_a_failed_move_leaves_the_old_splits_and_keeps_the_new(monkeypatch, failing):
+    write_family("model", "llama")
+    job = "convert", "model", "-o", "out/m.gguf", "--max-shard-size", "150kB", "--overwrite"
+    succeeds("calc", "2*a", "a=model", *job[2:])
+    old, replace, moves = read_files("out"), Path.replace, itertools.count()
+
+    def move(path, target):
+        if "attempts" not in path.parts and next(moves) == failing:
+            raise OSError(errno.EIO, "Input/output error")
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", move)
+    assert "The finished result is kept" in refused(*job)
+    assert {path.name: path.read_bytes() for path in Path("out").glob("*.gguf")} == old
+    assert "resuming" in succeeds(*job, "--resume").err
+    assert not any(one.distance.changed for one in ws.diff("model", "out").tensors.values())
 
 
 def test_a_merge_that_changes_nothing_is_still_refused():

@@ -162,7 +162,9 @@ def test_the_name_makes_llama_cpp_strip_spaces_only_where_the_tokenizer_does(is_
     added = [AddedToken(text, rstrip=is_phi3, normalized=False, special=True) for text in ("</s>", "<tool>")]
     tokenizer = write_model("llama 2", lambda tokenizer: tokenizer.add_special_tokens([*added, "<|endoftext|>"]))
     assert not convert(name)
-    assert llama_cpp.tokenize(name, ["a<tool>\n b"]) == [tokenizer.encode("a<tool>\n b").ids]
+    succeeds("convert", name, "-o", "again.gguf")
+    for file in (name, "again.gguf"):
+        assert llama_cpp.tokenize(file, ["a<tool>\n b"]) == [tokenizer.encode("a<tool>\n b").ids]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, refuse
-from weightsmith.history import FOLDED
 from weightsmith.naming.experts import find_experts, fuse_experts
 from weightsmith.naming.layers import find_position
 from weightsmith.naming.matching import match_names
@@ -105,12 +104,11 @@ class LineUp:
 
 
 def _check_same_basis(models: Sequence[Checkpoint]) -> None:
-    bases = {frozenset(name for note in m.notes if note.text == FOLDED for name in note.names): m for m in models}
-    if len(bases) > 1:
-        basis, folded = next(item for item in bases.items() if item[0])
-        other = next(model for model in bases.values() if model is not folded)
+    folded = next((model for model in models if model.basis), None)
+    if folded and (other := next((model for model in models if model.basis != folded.basis), None)):
         raise WeightsmithError(
-            f"{folded.label} was quantised with {min(basis).rpartition(', ')[0]}, which folds scales or rotations into "
-            f"neighbouring weights. Its difference from {other.label} is mostly that, so arithmetic between the two "
-            "gives a wrong model. Use its 16-bit original. An adapter that was trained on it can be merged into it."
+            f"{folded.label} was quantised with {min(folded.basis).rpartition(', ')[0]}, which folds scales or "
+            f"rotations into neighbouring weights. Its difference from {other.label} is mostly that, so arithmetic "
+            "between the two gives a wrong model. Use its 16-bit original. An adapter that was trained on it can be "
+            "merged into it."
         )

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from weightsmith.codecs.blockwise import find_scheme
+from weightsmith.codecs.blockwise import Decoded, find_scheme
 from weightsmith.kernels.dtypes import FLOAT32, FLOAT64
 from weightsmith.tensors.boxes import Box
-from weightsmith.tensors.graph import list_statistics
-from weightsmith.tensors.sums import WeightedSum
-from weightsmith.tensors.tensor import Tensor
+from weightsmith.tensors.graph import list_statistics, walk
+from weightsmith.tensors.tensor import Arithmetic, Tensor
 from weightsmith.tensors.views import Cast, Permute, Reshape, Slice, Take
 
 LOW_SURVIVAL = 0.9
@@ -53,9 +52,13 @@ def describe_lost_update(results: Iterable[tuple[Tensor, Callable[[Tensor], Tens
 
 
 def _find_quantised_start(tensor: Tensor) -> Tensor | None:
-    """Find the dequantised weights that an update was added to, in the tensor's own arrangement."""
-    if isinstance(tensor, WeightedSum):
-        return tensor.anchor if tensor.anchor and find_scheme(tensor.anchor) else None
-    if isinstance(tensor, Cast | Permute | Reshape | Slice | Take) and (start := _find_quantised_start(tensor.inner)):
-        return replace(tensor, inner=start)
-    return None
+    """Find the first dequantised weights that a result is computed from, in the result's own arrangement."""
+    if isinstance(tensor, Cast | Permute | Reshape | Slice | Take):
+        start = _find_quantised_start(tensor.inner)
+        return start and replace(tensor, inner=start)
+
+    def list_terms(node: Tensor) -> list[Tensor]:
+        is_result = isinstance(node, Arithmetic | Cast) and not isinstance(node, Decoded)
+        return [operand for operand in node.operands if operand.shape == tensor.shape] if is_result else []
+
+    return next((node for node in walk(tensor, list_terms)[:-1] if not list_terms(node) and find_scheme(node)), None)

@@ -87,6 +87,8 @@ def _plan_gguf(unencoded: Checkpoint, output_name: str, options: SaveOptions) ->
     from weightsmith.formats.gguf.writing import parse_mix, prepare_gguf
 
     mix, importance = None if options.quantize is None else parse_mix(options.quantize), None
+    if options.dtype is not None and not mix:  # or else the blocks of a quantised input would be kept
+        mix = {BFLOAT16: "BF16", FLOAT16: "F16"}.get(options.dtype, "F32")
     if options.imatrix is not None:
         folder, entry = locate(options.imatrix)
         if not entry:

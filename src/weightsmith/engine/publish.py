@@ -7,7 +7,7 @@ an unfinished result from a finished one that was killed while it was being move
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,18 +29,18 @@ class Disk:
     def __init__(self, output: str, plan: Plan) -> None:
         self.output = Path(os.path.realpath(os.path.expanduser(output)))
         self.is_single_file, self.options = plan.is_single_file, plan.options
-        self.beside = [file.name for file in plan.files[1:]] if plan.is_single_file else []  # GGUF's later splits
+        first, *later = (file.name for file in plan.files)
+        # Where each file goes, if they are no folder. GGUF's later splits lie beside the first.
+        self.targets = {first: self.output} | {n: self.output.parent / n for n in later} if self.is_single_file else {}
 
     def check_apart(self, inputs: Collection[Origin]) -> None:
         guards.check_apart(self.output, inputs)
 
     def open_file(self, name: str) -> Source | None:
-        if name in self.beside:
-            return _open_if_present(self.output.parent / name)
-        return _open_if_present(self.output if self.is_single_file else self.output / name)
+        return _open_if_present(self.targets.get(name, self.output / name))
 
     def check_replaceable(self, planned: Collection[OutputFile]) -> None:
-        for path in (self.output, *(self.output.parent / name for name in self.beside)):
+        for path in self.targets.values() or [self.output]:
             self._check_replaceable(path, planned)
 
     def _check_replaceable(self, output: Path, planned: Collection[OutputFile]) -> None:
@@ -70,7 +70,7 @@ class Disk:
             lock.acquire()
         except Timeout:
             raise guards.make_locked_error(output) from None
-        stage = DiskStage(output, workspace, self.is_single_file, self.options.sync, self.beside)
+        stage = DiskStage(output, workspace, self.targets, self.options.sync)
         try:
             shutil.rmtree(stage.scratch.parent, ignore_errors=True)
             stage.scratch.mkdir(parents=True)
@@ -87,8 +87,8 @@ class Disk:
 
 
 class DiskStage:
-    def __init__(self, output: Path, workspace: Path, is_single_file: bool, sync: bool, beside: list[str]) -> None:
-        self.output, self.is_single_file, self.sync, self.beside = output, is_single_file, sync, beside
+    def __init__(self, output: Path, workspace: Path, targets: Mapping[str, Path], sync: bool) -> None:
+        self.output, self.targets, self.is_single_file, self.sync = output, targets, bool(targets), sync
         self.new, self.ready, self.moving, self.old = (workspace / n for n in ("new", "ready", "moving", "old"))
         self.journal = workspace / "journal"
         # The next run removes it, so a worker that outlived this one has nothing to commit.
@@ -156,10 +156,13 @@ class DiskStage:
 
     def _swap(self) -> None:
         if self.is_single_file:
-            if self.beside:  # without its first file, a mixture of old and new splits cannot be loaded by mistake
-                self.output.unlink(missing_ok=True)
-            for file in sorted(list_contents(self.ready), key=lambda file: file.name not in self.beside):
-                file.replace(self.output.parent / file.name if file.name in self.beside else self.output)
+            waiting = {name: path for name, path in self.targets.items() if (self.ready / name).exists()}
+            if len(self.targets) > 1:  # the first goes first and comes last, so no mixture of splits can be loaded
+                self.old.mkdir(exist_ok=True)
+                for name in (name for name, path in waiting.items() if path.exists()):
+                    waiting[name].replace(self.old / name)
+            for name, path in reversed(waiting.items()):
+                (self.ready / name).replace(path)
             self.ready.rename(self.moving)
         elif self.file_by_file:
             self._move(self.output, self.old, entry_points_first=True)
@@ -173,7 +176,9 @@ class DiskStage:
     def _take_back(self) -> None:
         """Undo a swap that was not completed."""
         if self.old.exists():
-            if self.file_by_file:
+            if self.is_single_file:
+                self._take_back_splits()
+            elif self.file_by_file:
                 self._move(self.old, self.output, entry_points_first=False)
                 shutil.rmtree(self.old)
             elif self.output.exists():
@@ -181,6 +186,17 @@ class DiskStage:
             else:
                 self.old.rename(self.output)
         self.ready.rename(self.new)
+
+    def _take_back_splits(self) -> None:
+        for name, path in self.targets.items():
+            if path.exists() and not (self.ready / name).exists():
+                path.replace(self.ready / name)
+        for name, path in reversed(self.targets.items()):
+            if (self.old / name).exists():
+                if path.exists():
+                    raise self._make_conflict_error()
+                (self.old / name).replace(path)
+        self.old.rmdir()
 
     def _finish(self) -> None:
         if self.moving.exists() and not self.is_single_file:

@@ -19,8 +19,10 @@ from weightsmith.engine.report import Report, make_report
 from weightsmith.engine.resume import Journal, describe_job
 from weightsmith.engine.tasks import Count, Receipt, write_file, write_files
 from weightsmith.errors import WeightsmithError, format_size
+from weightsmith.formats.gguf import is_gguf
 from weightsmith.formats.output import CopiedFile, OutputFile
 from weightsmith.formats.record import RECORD, build_record
+from weightsmith.formats.shards import strip_shard_number
 from weightsmith.history import list_origins
 from weightsmith.kernels.backend import resolve_device
 from weightsmith.notices import notify
@@ -39,6 +41,8 @@ def save(checkpoint: Checkpoint, output: str, options: SaveOptions, progress: Pr
     if options.ray is None:  # on a cluster, the workers' devices count
         options = replace(options, device=resolve_device(options.device))
     plan = make_plan(checkpoint, name := os.path.basename(os.path.normpath(output)), options)
+    if is_gguf(name) and os.path.isdir(folder := os.path.dirname(os.path.expanduser(output)) or "."):
+        plan = _warn_of_older_gguf(plan, name, os.listdir(folder))
     if plan.is_single_file and len(plan.files) > 1:  # the one to give to llama.cpp
         output = output[: output.rindex(name)] + plan.files[0].name
     sizes, rounding = {file.name: file.size for file in plan.files}, Rounding()
@@ -54,6 +58,13 @@ def save(checkpoint: Checkpoint, output: str, options: SaveOptions, progress: Pr
     except OSError as error:
         raise _explain_os_error(error, plan, output) from error
     return make_report(plan, output, sizes, rounding, time.monotonic() - started)
+
+
+def _warn_of_older_gguf(plan: Plan, name: str, beside: list[str]) -> Plan:
+    planned = {file.name for file in plan.files}
+    older = sorted(other for other in beside if strip_shard_number(other) == name and other not in planned)
+    text = "files of an older model of this name, split in another way, which stay"
+    return replace(plan, checkpoint=plan.checkpoint.with_warning(text, older))
 
 
 def _open_destination(output: str, plan: Plan) -> Destination:

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from weightsmith.engine.destination import Stage
-from weightsmith.formats.output import OutputFile
+from weightsmith.formats.output import CopiedFile, OutputFile
 from weightsmith.tensors.evaluator import Evaluator, Rounding
 
 Count = Callable[[int], None]  # told of bytes as they are written
@@ -41,7 +41,7 @@ def write_files(
     files: Sequence[OutputFile], stage: Stage, count: Count, evaluator: Evaluator, at_once: int
 ) -> Generator[Receipt, None, None]:
     """Write the files on this machine, and yield each receipt as it comes. `count` is called on the caller's thread."""
-    if at_once == 1:
+    if at_once == 1 or sum(not isinstance(file, CopiedFile) for file in files) < 2:
         yield from (write_file(file, stage, count, evaluator) for file in files)
         return
     events, stopped = SimpleQueue[int | Future[Receipt]](), threading.Event()
@@ -59,6 +59,10 @@ def write_files(
             while isinstance(event := events.get(), int):
                 count(event)
             yield event.result()
-    finally:
+    except BaseException:
         stopped.set()
+        if evaluator.workers:
+            evaluator.workers.stop()
+        raise
+    finally:
         writers.shutdown(cancel_futures=True)

@@ -10,6 +10,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.extra_weights import warn_of_unusable
 from weightsmith.formats.file_roles import sort_files, to_plain_utf8
 from weightsmith.formats.folders import Format, Request
+from weightsmith.formats.gguf import is_gguf
 from weightsmith.formats.quantised import dequantise
 from weightsmith.history import Origin, list_origins
 from weightsmith.naming.matching import without_wrappers
@@ -52,6 +53,10 @@ def open_stored(
 def open_side_files(location: Location) -> Checkpoint:
     """Open a folder's config and tokenizer as a checkpoint with no tensors. Its weights are not fetched."""
     folder, entry = locate(location)
+    if entry and is_gguf(entry):
+        model = open_stored(location, stream=True)
+        origin = replace(model.history.first_origin, weights_by_name={}, tensors={})
+        return Checkpoint(model.label, {}, model.files, origin, notes=model.notes)
     if entry not in (None, CONFIG, TOKENIZER_CONFIG, *VOCABULARY_FILES):
         raise WeightsmithError(f"{location} is one file. Give a folder whose files have their usual names.")
     found = sort_files(folder)

@@ -58,12 +58,13 @@ class Allowance:
 class KeptTensor:
     """A tensor's exact values, chunk by chunk as they are first read, for as long as the allowance lasts.
 
-    The chunks beyond that are read again, or go to a temporary file if they are `costly` to compute.
+    The chunks beyond that are read again, or with `spills` go to a temporary file. A computed chunk is always computed
+    whole, since a matrix product's last bits depend on its box, and the bytes must not depend on what was kept.
     """
 
-    def __init__(self, tensor: "Tensor", allowance: Allowance, costly: bool, scratch: Path | None) -> None:
-        self._grid, self._dtype = Grid(tensor.shape, tensor.tile), tensor.precision
-        self._allowance, self._costly, self._scratch = allowance, costly, scratch
+    def __init__(self, tensor: "Tensor", allowance: Allowance, spills: bool, scratch: Path | None) -> None:
+        self._grid, self._dtype, self._is_stored = Grid(tensor.shape, tensor.tile), tensor.precision, tensor.is_stored
+        self._allowance, self._spills, self._scratch = allowance, spills, scratch
         self._first_readers: dict[int, object] = {}
         self._in_memory: dict[int, Array] = {}
         self._spilled: set[int] = set()
@@ -85,13 +86,15 @@ class KeptTensor:
             if self._allowance.take(size):
                 self._taken.append(size)
                 self._in_memory[index] = compute(box)
-            elif self._costly:
+            elif self._spills:
                 self._spill(index, values := compute(box))
                 return box, values
         if index in self._in_memory:
             return box, self._in_memory[index]
         if index in self._spilled:
             return box, self._read_back(index, box)
+        if not self._is_stored:
+            return box, compute(box)
         part = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(box, wanted, strict=True))
         return part, compute(part)
 

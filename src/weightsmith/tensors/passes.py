@@ -35,16 +35,19 @@ class Passes:
         self._held: set[Statistic[Any]] = set()
         self._kept: dict[int, Kept] = {}
         self._background = ThreadPoolExecutor(1, "weightsmith-ahead") if look_ahead and evaluator.workers else None
-        self._ahead: dict[int, Future[Kept]] = {}
+        self._ahead: dict[int, Future[None]] = {}
 
     def prepare(self, step: int) -> Kept:
         """Compute what a group's tiles need, and return the tensors that are kept for them."""
         self._hold(step)
-        kept = self._kept[step] = self._ahead.pop(step).result() if step in self._ahead else self._run(step)
+        if step in self._ahead:
+            self._ahead.pop(step).result()
+        else:
+            self._run(step)
         if self._background and step + 1 < len(self._groups) and self._can_run_ahead(step + 1):
             self._hold(step + 1)
             self._ahead[step + 1] = self._background.submit(self._run, step + 1)
-        return kept
+        return self._kept[step]
 
     def finish(self, step: int) -> None:
         for tensor in self._kept.pop(step).values():
@@ -55,11 +58,18 @@ class Passes:
                 need.release()
 
     def close(self) -> None:
-        if self._background:
+        """After a failure some tiles may still run, and would compute a statistic again if it were released now."""
+        if self._background and self._evaluator.workers:
             self._background.shutdown(wait=False, cancel_futures=True)  # it ends when the workers do
+            if self._held or self._kept:
+                self._evaluator.workers.after_closing.callback(self._free)
+        else:
+            self._free()
+
+    def _free(self) -> None:
         while self._held:
             self._held.pop().release()
-        for tensor in (tensor for kept in self._kept.values() for tensor in kept.values()):
+        for tensor in [tensor for kept in [*self._kept.values()] for tensor in [*kept.values()]]:
             tensor.close()
 
     def _hold(self, step: int) -> None:
@@ -73,17 +83,18 @@ class Passes:
         needs = self._needs[step]
         return any(isinstance(need, Reduction) for need in needs) and not any(n.is_slow or n.is_remote for n in needs)
 
-    def _run(self, step: int) -> Kept:
-        kept: Kept = {}
-        if not (unknown := [need for need in self._needs[step] if not need.is_known]):
-            return kept
-        passes, evaluator = plan_passes(unknown), replace(self._evaluator, kept=kept)
-        keeps = plan_keeping(passes, self._groups[step]) if any(isinstance(n, Reduction) for n in unknown) else []
-        allowance = evaluator.workers.allowance if evaluator.workers else Allowance(0)
+    def _run(self, step: int) -> None:
+        kept, needs = self._kept.setdefault(step, {}), self._needs[step]
+        if not needs:
+            return
+        passes, evaluator = plan_passes(needs), replace(self._evaluator, kept=kept)
+        keeps = plan_keeping(passes, self._groups[step]) if any(isinstance(n, Reduction) for n in needs) else []
+        has_passes = any(isinstance(need, Reduction) and not need.is_known for need in needs)
+        allowance = evaluator.workers.allowance if evaluator.workers and has_passes else Allowance(0)
         stored = sum(keep.tensor.nbytes for keep in keeps if keep.tensor.is_stored)
         keeps = [keep for keep in keeps if not keep.tensor.is_stored or LEAST_SHARE_KEPT * stored <= allowance.size]
         for tensor, _, _ in keeps:
-            kept[tensor.key] = KeptTensor(tensor, allowance, not tensor.is_stored, evaluator.scratch)
+            kept[tensor.key] = KeptTensor(tensor, allowance, has_passes and not tensor.is_stored, evaluator.scratch)
         for number, statistics in enumerate(passes):
             if reductions := [statistic for statistic in statistics if isinstance(statistic, Reduction)]:
                 evaluate_together(reductions, evaluator)
@@ -91,7 +102,6 @@ class Passes:
                 statistics[0].evaluate(evaluator)
             for tensor in (keep.tensor for keep in keeps if keep.last == number):
                 kept.pop(tensor.key).close()
-        return kept
 
 
 def plan_passes(statistics: Sequence[Statistic[Any]]) -> list[list[Statistic[Any]]]:

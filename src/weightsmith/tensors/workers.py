@@ -1,7 +1,8 @@
 """The threads that compute tiles."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ class Workers:
         self.cores: SimpleQueue[None] = SimpleQueue()  # a semaphore that costs no Python
         for _ in range(budget.threads):
             self.cores.put(None)
+        self.after_closing, self._is_stopped = ExitStack(), False
         self._pool = ThreadPoolExecutor(budget.threads + budget.readers, "weightsmith", self.buffers.serve_this_thread)
 
     def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
@@ -30,12 +32,20 @@ class Workers:
     def _run(self, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
         self.cores.get()
         try:
+            if self._is_stopped:
+                raise CancelledError
             return function(*arguments)
         finally:
             self.cores.put(None)
 
+    def stop(self) -> None:
+        """Fail all work that has not begun, so that the threads which wait for it end."""
+        self._is_stopped = True
+
     def close(self) -> None:
+        self.stop()
         self._pool.shutdown(cancel_futures=True)
+        self.after_closing.close()
         if self.reader:
             self.reader.close()
         self.buffers.close()

@@ -255,6 +255,7 @@ FAMILIES = (
 _BY_TYPE = {family.model_type: family for family in FAMILIES}
 # For text alone, the language models of these compute what the plain ones do.
 _SAME_FOR_TEXT = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3", "gemma3": "gemma3_text"}
+_SAME_FOR_TEXT |= {"qwen3_vl_moe": "qwen3_moe"}
 
 
 def find_family(model_type: object, label: str) -> Family:

@@ -21,6 +21,8 @@ _BASE, _LOCAL_BASE, _SIZE = "rope.freq_base", "rope.freq_base_swa", "rope.dimens
 _TYPE, _FACTOR, _LENGTH, _ATTENTION = (
     f"rope.scaling.{key}" for key in ("type", "factor", "original_context_length", "attn_factor")
 )
+_OLD_FACTOR = "rope.scale_linear"
+KEYS = (_BASE, _LOCAL_BASE, _SIZE, _TYPE, _FACTOR, _LENGTH, _ATTENTION, _OLD_FACTOR, "rope.scaling.finetuned")
 _ORIGINAL = "original_max_position_embeddings"
 _GPT_OSS = {"rope_type": "yarn", "factor": 32.0, "truncate": False, _ORIGINAL: 4096}  # if its config is silent
 
@@ -121,9 +123,12 @@ def _describe_yarn(settings: Settings, scaling: Mapping[str, Any], frequencies: 
         gain = _compute_yarn_gain(factor, above) / _compute_yarn_gain(factor, below)
     gain = settings.read_number("attention_factor", float, {"attention_factor": gain, **stated})
     betas = [settings.read_number(key, float, stated) for key in ("beta_fast", "beta_slow")]
+    if settings.family.architecture == "gemma3" and not math.isclose(gain, _compute_yarn_gain(factor)):
+        raise _make_error(settings, "YaRN's attention_factor", gain)  # llama.cpp would apply it to every layer
     truncates = scaling.get("truncate", True)
     if betas == [32, 1] and (truncates or settings.family.architecture == "gpt-oss"):
         if not truncates:
+            settings.truncates_yarn = False
             settings.warnings.append("llama.cpp ignores YaRN's truncate: false, which changes the logits by under 1%")
         return {_TYPE: "yarn", _FACTOR: factor, _LENGTH: length, _ATTENTION: gain / _compute_yarn_gain(factor)}, {}
     if "llama3" not in settings.family.rope_types or len(frequencies) < 2:  # only those read a table of factors
@@ -143,7 +148,7 @@ _SCALINGS = {
 
 
 def restore_rope(
-    family: Family, keys: Metadata, tables: Mapping[str, Array], config: Mapping[str, Any]
+    family: Family, keys: Metadata, tables: Mapping[str, Array], config: Mapping[str, Any], truncates: bool
 ) -> dict[str, Any]:
     """Give the config's settings, in the spelling that transformers 4 and 5 both read."""
     if "rope_theta" not in family.defaults:
@@ -155,7 +160,8 @@ def restore_rope(
         settings["partial_rotary_factor"] = size / config["head_dim"]
     if family.architecture == "gemma3":
         settings["rope_local_base_freq"] = numbers.get(_LOCAL_BASE, 1e4)
-    kind, factor, gain = str(keys.get(_TYPE, "linear")), numbers.get(_FACTOR, 1.0), numbers.get(_ATTENTION, 1.0)
+    kind, gain = str(keys.get(_TYPE, "linear")), numbers.get(_ATTENTION, 1.0)
+    factor = numbers.get(_FACTOR) or numbers.get(_OLD_FACTOR, 1.0)
     scaling: dict[str, Any] | None = None
     if tables:
         scaling = _recognise_llama3(tables, settings["rope_theta"]) if gain == 1 else None
@@ -171,7 +177,7 @@ def restore_rope(
     elif kind == "yarn":
         scaling = {"rope_type": kind, "factor": factor, _ORIGINAL: numbers.get(_LENGTH, length)}
         scaling |= {"attention_factor": gain * _compute_yarn_gain(factor)} if gain != 1 else {}
-        scaling |= {"truncate": False} if family.architecture == "gpt-oss" else {}  # as it was trained
+        scaling |= {"truncate": truncates} if family.architecture == "gpt-oss" else {}
     elif kind == "linear" and factor != 1:
         scaling = {"rope_type": kind, "factor": factor}
     elif family.architecture == "gpt-oss":

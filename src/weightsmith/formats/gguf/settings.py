@@ -14,6 +14,7 @@ from weightsmith.naming.tying import TIE_SETTING
 from weightsmith.sidefiles import CONFIG, SideFiles
 
 ARCHITECTURE = "general.architecture"
+ORIGINAL_SETTINGS = "weightsmith.settings"  # JSON of those that the other keys cannot give back
 LONG_ENOUGH = 2000  # tokens; a difference that begins only past so many gets a warning
 FULL, SLIDING = "full_attention", "sliding_attention"
 WAY_OUT = "Write a folder instead, and serve it with transformers or vLLM."
@@ -21,6 +22,7 @@ WAY_OUT = "Write a folder instead, and serve it with transformers or vLLM."
 _PERIOD = "attention.sliding_window_pattern"
 _NO_CAP = 1e4  # Gemma 2 always caps, and this changes nothing
 _OPTIONAL = ("sliding_window", "final_logit_softcapping")
+QUERY_SETTINGS = ("query_pre_attn_scalar", "scale_attn_weights", "scale_attn_by_inverse_layer_idx")
 _SAME_SETTING = {"num_experts": "num_local_experts", "num_local_experts": "num_experts"}
 
 
@@ -32,6 +34,7 @@ class Settings:
             raise WeightsmithError(f"GGUF needs a {CONFIG}, and {label} has none. Add it with `config`.")
         stated = files.text_config
         self.files, self.label, self.warnings = files, label, list[str]()
+        self.truncates_yarn = True
         self.family = find_family(stated.get("model_type") or files.config.get("model_type"), label)
         aliases = {_SAME_SETTING[key]: value for key, value in stated.items() if key in _SAME_SETTING}
         self.values = values = {**self.family.defaults, **aliases, **stated}
@@ -42,6 +45,8 @@ class Settings:
         values["head_dim"] = values.get("head_dim") or self.hidden // self.heads
         values["n_inner"] = values.get("n_inner") or 4 * self.hidden
         self.head_size, self.length = int(self.read_number("head_dim", int)), self._count("context_length")
+        if str(stated.get("model_type")).startswith("qwen3_vl_moe"):  # which has no such setting
+            values["norm_topk_prob"] = True
         if self.family.architecture == "gemma2":
             values |= {key: values[key] or _NO_CAP for key in ("attn_logit_softcapping", "final_logit_softcapping")}
 
@@ -151,6 +156,11 @@ def choose_family(architecture: str, keys: Metadata) -> Family | None:
         key for key in ("expert_count", "attention.sliding_window") if len(families) > 1 and np.any(keys.get(key))
     ]
     return next((family for family in families if family.keys.keys() >= set(wanted)), None)
+
+
+def list_unused_keys(family: Family, keys: Metadata) -> list[str]:
+    used = {*family.keys, _PERIOD, "vocab_size", "attention.key_length", "attention.value_length"}
+    return [key for key, value in keys.items() if key not in used and (key != "attention.causal" or value is not True)]
 
 
 def restore_config(family: Family, keys: Metadata, shapes: Mapping[str, Collection[int]], label: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A model or a LoRA as the keys and tensors of a GGUF file."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,7 +19,14 @@ from weightsmith.formats.gguf.families import EMBEDDING, EXPERTS, HEAD
 from weightsmith.formats.gguf.importance import read_importance
 from weightsmith.formats.gguf.mixes import MIXES, Outline, choose_type, is_matrix
 from weightsmith.formats.gguf.rope import describe_rope
-from weightsmith.formats.gguf.settings import ARCHITECTURE, WAY_OUT, Settings, describe_settings
+from weightsmith.formats.gguf.settings import (
+    ARCHITECTURE,
+    ORIGINAL_SETTINGS,
+    QUERY_SETTINGS,
+    WAY_OUT,
+    Settings,
+    describe_settings,
+)
 from weightsmith.formats.gguf.tokenizer.describing import describe_tokenizer
 from weightsmith.formats.gguf.weights import GgufName, adapt_rows, find_gguf_name, to_gguf
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, Array
@@ -100,7 +108,9 @@ def _prepare_model(
         (t, partial(_requantise, types[at])) for at, t in weights.items() if types[at].is_quantised
     ):
         model = model.with_warning(f"{lost}; start from the 16-bit base, or give --quantize F16")
-    return model, general | prefixed | tokenizer, tensors
+    original = {key: settings.values[key] for key in QUERY_SETTINGS if key in settings.values}
+    original["truncate"] = settings.truncates_yarn
+    return model, general | prefixed | tokenizer | {ORIGINAL_SETTINGS: json.dumps(original)}, tensors
 
 
 def _top(module: str) -> GgufName:
@@ -192,6 +202,7 @@ def _prepare_lora(adapter: Checkpoint, settings: Settings, mix: str | None) -> t
         if not place or (place.module in (EMBEDDING, HEAD) and settings.is_tied):
             homeless.append(module)
             continue
+        _check_fits(place, factor, tensor, settings)
         tensor = adapt_rows(place, tensor, settings) if factor == "lora_b" else tensor
         type = GGML_TYPES[mix] if mix else _find_stored_type(tensor)
         tensors[f"{place}.{factor}"] = GgufTensor(type, encode(tensor, type))
@@ -202,3 +213,17 @@ def _prepare_lora(adapter: Checkpoint, settings: Settings, mix: str | None) -> t
             "`weightsmith merge-adapter` and an output in .gguf."
         )
     return {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 0.0}, tensors
+
+
+def _check_fits(place: GgufName, factor: str, tensor: Tensor, settings: Settings) -> None:
+    """Another model's config would reorder the rows of q and k wrongly, and llama.cpp could not tell."""
+    keys = settings.head_size * int(settings.read_number("num_key_value_heads", int))
+    outputs = {"attn_q": settings.heads * settings.head_size, "attn_k": keys, "attn_v": keys}
+    outputs |= dict.fromkeys(("attn_output", "ffn_down"), settings.hidden)
+    if (place.layer or 0) >= settings.layers or (
+        factor == "lora_b" and outputs.get(place.module, tensor.shape[0]) != tensor.shape[0]
+    ):
+        raise WeightsmithError(
+            f"The LoRA for {place} in {settings.label} does not fit the base's config. Give the model that it was "
+            "trained on with `config`."
+        )

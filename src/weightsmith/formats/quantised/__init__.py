@@ -59,6 +59,8 @@ def dequantise(checkpoint: Checkpoint) -> Checkpoint:
     notes = list_notes(checkpoint, weights, unused)
     files = without_declarations(checkpoint.files)
     plain = replace(checkpoint, tensors=tensors, files=files, notes=(*checkpoint.notes, *notes), verbatim=False)
+    if model.method == "gptq":
+        return gptq.drop_spare_biases(plain)
     return mlx.undo_layouts(plain) if model.method == "MLX" else plain
 
 

@@ -1,15 +1,18 @@
 """GPTQ and AWQ: integers with a zero point for each group, stored with the inputs as the first axis."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from weightsmith.checkpoint import Checkpoint
 from weightsmith.codecs.blockwise import Blockwise
 from weightsmith.codecs.packing import Packing
 from weightsmith.codecs.scaled import Integers, ScaledCodes
 from weightsmith.formats.quantised.weights import Declaration, QuantisedWeight
 from weightsmith.kernels.dtypes import Array
+from weightsmith.naming.loading import predict_loading
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import reshape, transpose
 
@@ -80,3 +83,13 @@ def _add(numbers: Tensor, addend: int, mask: int) -> Tensor:
 
 def _add_wrapping(addend: int, mask: int, numbers: Array) -> Array:
     return np.asarray((numbers.astype(np.int64) + addend) & mask).astype(numbers.dtype)
+
+
+def drop_spare_biases(model: Checkpoint) -> Checkpoint:
+    """AutoGPTQ gave every layer a bias, of zeros where the model has none."""
+    biases = [name for name in model.tensors if name.endswith(".bias")]
+    info = predict_loading({name: t.shape for name, t in model.tensors.items()}, model.files.config) if biases else None
+    lacking = (name for name in biases if info and name not in info.shapes and f"{name[:-4]}weight" in info.shapes)
+    spare = dict.fromkeys(name for name in lacking if not model.tensors[name].read().any())
+    tensors = {name: tensor for name, tensor in model.tensors.items() if name not in spare}
+    return replace(model, tensors=tensors).with_note("biases of zeros that the model does not have, so dropped", spare)

@@ -43,7 +43,7 @@ def keep_scheme(result: Checkpoint) -> Checkpoint:
         raise WeightsmithError(
             f"Only about {min(shares.values()):.0%} of the update would survive in {abridge(lost)}, since the weights "
             f"fall back to their {weights[lost[0]].scheme} codes, and this scheme cannot leave them in 16 bits. "
-            f"{_WAY_OUT} Or merge into the 16-bit original, and quantise that."
+            f"{_WAY_OUT} Then the result can be quantised afresh."
         )
     tensors, plain = dict(result.tensors), {name.rpartition(".")[0] for name in lost}
     for name in (name for name in weights if shares.get(name, 1) >= LOW_SURVIVAL):

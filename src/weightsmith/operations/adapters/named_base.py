@@ -45,9 +45,26 @@ def compare_with_named_base(base: Checkpoint, adapter: Checkpoint) -> Note | Non
     if is_same:
         return None
     shown = (named if parse_repository_id(named) else PureWindowsPath(named).name,)  # notes name no path
+    if _is_folded(named, base) != bool(base.basis):
+        text = (
+            f"only one of {base.name} and the base that {adapter.name} names has folded scales, as AWQ leaves them, "
+            "so the adapter's effect will be off; merge it into the model that it was trained on"
+        )
+        return Note(text, shown, warning=True)
     if is_same is None:
         return Note(f"{unchecked.text}; it names", shown)
     return Note(f"{base.name} is another model than the base that {adapter.name} names", shown, warning=True)
+
+
+def _is_folded(named: str, base: Checkpoint) -> bool:
+    """Look at the model if it is on this machine, or else at its name. With no sign, take it to be as the base."""
+    with suppress(WeightsmithError, OSError, ValueError):
+        if path := _find_locally(named):
+            return bool(normalise_checkpoint(open_stored(path)).basis)
+    is_another_release = parse_repository_id(named) and not named.partition("@")[0].endswith(base.name)
+    return "awq" in re.split(r"[\W_]", PureWindowsPath(named).name.lower()) or (
+        bool(base.basis) and not is_another_release
+    )
 
 
 def _compare_weights(base: Checkpoint, base_path: Path | None, named: str) -> bool | None:

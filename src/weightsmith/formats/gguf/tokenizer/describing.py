@@ -19,8 +19,6 @@ from weightsmith.tokenizer.vocabulary import read_vocabulary
 # llama.cpp stops at these whatever the keys say.
 _ALWAYS_STOP = "<|eot_id|> <|eom_id|> <|im_end|> <|end|> <|endoftext|> <|end_of_text|> <end_of_turn> <eos> </s>"
 _HARMONY = ("<|return|>", "<|call|>")  # these stop too, and with both of them <|end|> never does
-_PHI3_KEEPS_SPACES = ("<unk>", "<s>", "<|endoftext|>")
-_PHI3 = re.compile(r"(phi)-?(3)", re.IGNORECASE)
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _NEVER_MERGED = -1e9
 _WAY_OUT = "Write a folder instead, which llama.cpp's own converter may take."
@@ -43,7 +41,9 @@ def describe_tokenizer(files: SideFiles, rows: int, name: str, label: str) -> tu
 class _Describer:
     def __init__(self, files: SideFiles, rows: int, label: str) -> None:
         if not (vocabulary := read_vocabulary(files)):
-            raise WeightsmithError(f"GGUF needs a tokenizer, and {label} has none. Add it with `config`.")
+            raise WeightsmithError(
+                f"GGUF needs a tokenizer, and {label} has none that weightsmith knows. Add it with `config`."
+            )
         self.files, self.rows, self.label, self.vocabulary = files, rows, label, vocabulary
         self.settings, self.notes = files.json(TOKENIZER_CONFIG), list[Note]()
         self.types: dict[int, int] = {}  # that the tokenizer's model gives
@@ -216,7 +216,9 @@ class _Describer:
         """With phi3 in the name, llama.cpp strips spaces after special tokens as Phi-3's tokenizer does."""
         added = self.vocabulary.added
         stripping = {text for text, flags in added.items() if flags["rstrip"]}
-        is_phi3 = added.keys() >= {*_PHI3_KEEPS_SPACES, "</s>"} and stripping == added.keys() - set(_PHI3_KEEPS_SPACES)
+        is_phi3 = added.keys() >= {*keys.PHI3_KEEPS_SPACES, "</s>"} and stripping == added.keys() - set(
+            keys.PHI3_KEEPS_SPACES
+        )
         edged = [
             t
             for t, flags in added.items()
@@ -225,8 +227,8 @@ class _Describer:
         if edged:
             self.warn("llama.cpp ignores lstrip, rstrip and single_word, which these tokens have", edged)
         if is_phi3:
-            return name if _PHI3.search(name) else f"{name} (phi3)"
-        return _PHI3.sub(r"\1 \2", name)
+            return name if keys.PHI3.search(name) else f"{name} (phi3)"
+        return keys.PHI3.sub(r"\1 \2", name)
 
 
 def _describe_templates(files: SideFiles) -> Metadata:

@@ -26,7 +26,7 @@ def restore_tokenizer(metadata: Metadata) -> dict[str, Source]:
     """Give the files, or none if the tokenizer is absent, damaged, or of a kind that weightsmith does not know."""
     found = {key.removeprefix(keys.PREFIX): value for key, value in metadata.items() if key.startswith(keys.PREFIX)}
     try:
-        contents, roles = _build_tokenizer(found)
+        contents, roles = _build_tokenizer(found, bool(keys.PHI3.search(str(metadata.get("general.name")))))
     except (LookupError, TypeError, ValueError, AttributeError):
         return {}
     templates = {key: text for key, text in metadata.items() if key.startswith(keys.TEMPLATE) and isinstance(text, str)}
@@ -40,7 +40,7 @@ def restore_tokenizer(metadata: Metadata) -> dict[str, Source]:
     }
 
 
-def _build_tokenizer(found: Metadata) -> tuple[dict[str, Any], dict[str, str]]:
+def _build_tokenizer(found: Metadata, is_phi3: bool) -> tuple[dict[str, Any], dict[str, str]]:
     is_byte_level = {keys.BYTE_LEVEL: True, keys.SENTENCEPIECE: False}[found["model"]]
     tokens: list[str] = [
         text if is_byte_level or text.strip(" ") else keys.SPACE * len(text) for text in found["tokens"]
@@ -50,9 +50,10 @@ def _build_tokenizer(found: Metadata) -> tuple[dict[str, Any], dict[str, str]]:
     roles = {role: tokens[found[key]] for role, key in id_keys.items() if key in found}
     while tokens[-1] == keys.name_gap(len(tokens) - 1):
         tokens.pop()
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
     added = [
         {"id": id, "content": text, **flags, "special": types[id] != keys.ADDED}
+        | {"rstrip": is_phi3 and text not in keys.PHI3_KEEPS_SPACES}
         for id, text in enumerate(tokens)
         if types[id] in (keys.UNKNOWN, keys.SPECIAL, keys.ADDED)
     ]
