@@ -124,10 +124,11 @@ def test_fp8_is_multiplied_by_its_scales_in_every_command(settings, suffix, grid
 @pytest.mark.parametrize(
     ("settings", "extra", "message"),
     [
-        ({"quant_method": "gptq"}, {}, "gptq"),
-        ({"quant_method": "mxfp4"}, {}, "mxfp4"),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, {}, "pack-quantized"),
-        ({"group_size": 64, "bits": 4}, {}, "MLX"),
+        ({"quant_method": "hqq"}, {}, "hqq"),
+        ({"quant_method": "compressed-tensors", "format": "sparse-24-bitmask"}, {}, "sparse-24-bitmask"),
+        ({"quant_method": "gptq"}, {"a.B": torch.ones(2, 2, dtype=torch.int32)}, "gptq"),
+        ({"quant_method": "mxfp4"}, {"a.blocks": torch.ones(2, 2, dtype=torch.uint8)}, "mxfp4"),
+        ({"group_size": 64, "bits": 4}, {QUERY: torch.ones(16, 2, dtype=torch.int32)}, "MLX"),
         (None, {"a.qweight": torch.ones(2, dtype=torch.int32)}, "GPTQ"),
         ({"quant_method": "bitsandbytes"}, {"a.SCB": torch.ones(2)}, "int8"),
         ({"quant_method": "bitsandbytes"}, {QUERY: torch.ones(128, 1, dtype=torch.uint8)}, "no scales"),

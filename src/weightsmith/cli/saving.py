@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from weightsmith.cli.summary import say_warnings, show_summary
 from weightsmith.cli.terminal import say, show_json, show_progress
@@ -35,9 +35,8 @@ class Saver:
     ] = None
     imatrix: Annotated[str | None, Option(metavar="FILE", help="An importance matrix from llama-imatrix.")] = None
     max_shard_size: Annotated[
-        str | None,
-        Option(metavar="SIZE", help="The most to put in one weights file. By default 5GB, and no limit for GGUF."),
-    ] = None
+        str, Option(metavar="SIZE", help="The most to put in one weights file. GGUF is split only if this is given.")
+    ] = "5GB"
     dry_run: Annotated[bool, Option("--dry-run", help="Check and plan, but write nothing.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model at OUT once the new one is whole.")] = False
     threads: Threads = None
@@ -51,15 +50,13 @@ class Saver:
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")] = False
 
     def save(self, model: "Model", output: str) -> None:
-        from weightsmith.engine.options import DEFAULT_SHARD_SIZE
-
         with show_progress("Writing", self.quiet or self.dry_run) as progress:
             report = model.save(
                 output,
                 dtype=self.dtype,
                 quantize=self.quantize,
                 imatrix=self.imatrix,
-                max_shard_size=DEFAULT_SHARD_SIZE if self.max_shard_size is None else self.max_shard_size,
+                max_shard_size=self.max_shard_size,
                 dry_run=self.dry_run,
                 overwrite=self.overwrite,
                 threads=self.threads,
@@ -97,16 +94,20 @@ def add_save_options(command: Callable[..., None]) -> Callable[..., None]:
     shared = inspect.signature(Saver).parameters
 
     @functools.wraps(command)
-    def with_options(**arguments: Any) -> None:
+    def with_options(context: Context, **arguments: Any) -> None:
+        from weightsmith.engine.options import DEFAULT_SHARD_SIZE
         from weightsmith.storage.locate import streaming
 
         saver = Saver(**{name: arguments.pop(name) for name in shared})
+        if (source := context.get_parameter_source("max_shard_size")) and source.name == "DEFAULT":
+            saver.max_shard_size = DEFAULT_SHARD_SIZE
         if saver.quiet:
             os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         with _print_notices(), streaming(saver.stream or saver.dry_run or saver.ray is not None):
             command(saver, **arguments)
 
-    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*specific, *shared.values())]
+    context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=Context)
+    parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in (context, *specific, *shared.values())]
     with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return with_options

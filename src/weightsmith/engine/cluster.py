@@ -48,7 +48,7 @@ def write_on_cluster(
         task = ray.remote(num_cpus=threads, num_gpus=gpus, max_retries=RETRIES)(_run_task)
         inputs = ray.put([source for source in plan.sources if isinstance(source, LocalFile)])
         heavy = (file for file in files if not isinstance(file, CopiedFile))
-        pending = [task.remote(__version__, file, stage, inputs, threads, device, options.memory) for file in heavy]
+        pending = [task.remote(__version__, file, stage, inputs, threads, options.memory, device) for file in heavy]
         try:
             yield from (write_file(file, stage, count, SERIAL) for file in files if isinstance(file, CopiedFile))
             while pending:
@@ -92,7 +92,7 @@ def _wait_for_gpu(ray: Any) -> bool:
 
 
 def _run_task(
-    version: str, file: OutputFile, stage: Stage, inputs: list[Source], threads: int, device: str, memory: int | None
+    version: str, file: OutputFile, stage: Stage, inputs: list[Source], threads: int, memory: int | None, device: str
 ) -> Receipt:
     if version != __version__:
         raise WeightsmithError(f"A Ray worker has weightsmith {__version__}, not {version}. Install the same one.")

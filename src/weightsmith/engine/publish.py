@@ -191,7 +191,7 @@ class DiskStage:
         for name, path in self.targets.items():
             if path.exists() and not (self.ready / name).exists():
                 path.replace(self.ready / name)
-        for name, path in reversed(self.targets.items()):
+        for name, path in reversed([*self.targets.items()]):
             if (self.old / name).exists():
                 if path.exists():
                     raise self._make_conflict_error()

@@ -13,7 +13,7 @@ from weightsmith.buffers import BufferPool, round_up
 from weightsmith.storage.source import Bytes
 
 BLOCK = 4 << 20  # bytes in one write
-WRITES_IN_FLIGHT = 3
+WRITES_IN_FLIGHT = 2
 
 
 def _set_direct(descriptor: int, is_direct: bool) -> None:

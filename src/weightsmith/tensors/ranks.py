@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from weightsmith.buffers import allocate
 from weightsmith.kernels.dtypes import FLOAT32, Array, DType
 from weightsmith.tensors.boxes import Box, Grid, c_strides, find_offset, split_into_tiles
 from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.graph import Reduction, Statistic
 from weightsmith.tensors.tensor import TILE, Tensor, choose_working_dtype
 
-SEGMENTS = 16  # histograms are kept for each, so the scan reads only one
+SEGMENTS = 8  # histograms are kept for each, so the scan reads only one
 
 
 class Cut(NamedTuple):
@@ -54,7 +55,8 @@ class Cuts(Reduction[list[Cut]]):
     def measure(self, box: Box, evaluator: Evaluator) -> Array:
         from weightsmith.kernels.merge_methods import BINS, count_high_bits
 
-        count_high_bits(*self._read_flat(box, evaluator), part := np.zeros(BINS, np.uint32))
+        (part := allocate((BINS,), np.uint32)).fill(0)
+        count_high_bits(*self._read_flat(box, evaluator), part)
         return part
 
     def add(self, total: Array, box: Box, part: Array) -> None:

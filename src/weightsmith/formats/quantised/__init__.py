@@ -20,12 +20,13 @@ from weightsmith.formats.record import fingerprint
 from weightsmith.history import FOLDED, Note
 from weightsmith.kernels.dtypes import FLOAT8
 from weightsmith.naming.architectures import Architecture
+from weightsmith.naming.buffers import is_stale_buffer
 from weightsmith.tensors.evaluator import SERIAL
 from weightsmith.tensors.tensor import Tensor
 
 _BY_METHOD = {"gptq": (gptq,), "awq": (gptq,), "MLX": (mlx,)}
 _BY_TENSORS = (four_bit, eight_bit, microscaling, packed_integers)  # these need no declaration to be found
-_TELLTALES = {".qweight": "GPTQ or AWQ", ".weight_packed": "compressed-tensors"}
+_TELLTALES = {".qweight": "GPTQ or AWQ", ".SCB": "bitsandbytes int8", ".weight_packed": "compressed-tensors"}
 _REPLACE_LAYERS = ("gptq", "awq", "bitsandbytes")
 
 
@@ -47,7 +48,7 @@ def dequantise(checkpoint: Checkpoint) -> Checkpoint:
     tensors: dict[str, Tensor] = {}
     for name, tensor in checkpoint.tensors.items():
         tensors |= {owners[name].name: owners[name].values} if name in owners else {name: tensor}
-    _check_no_codes_are_left(model, tensors)
+    _check_no_codes_are_left(model, tensors, has_weights=bool(weights))
     checkpoint = _note_folding(checkpoint, model)
     for name in (unscaled := eight_bit.list_unscaled_codes(tensors)):
         codes, complaint = tensors[name], _describe_unknown_scales(checkpoint, "FP8", [name])
@@ -75,15 +76,17 @@ def list_notes(stored: Checkpoint, weights: dict[str, QuantisedWeight], unused: 
     return [note for note in notes if note.names]
 
 
-def _check_no_codes_are_left(model: Declaration, tensors: dict[str, Tensor]) -> None:
-    telltales = [name for name in tensors if name.endswith(tuple(_TELLTALES))]
-    if left := telltales or [name for name, tensor in tensors.items() if model.method and _holds_codes(name, tensor)]:
-        scheme = model.method or f"{_TELLTALES[left[0][left[0].rindex('.') :]]}, which its config does not declare"
-        raise WeightsmithError(_describe_unknown_scales(model.checkpoint, scheme, left))
-
-
-def _holds_codes(name: str, tensor: Tensor) -> bool:
-    return tensor.dtype in FLOAT8 or (name.endswith((".weight", "_blocks")) and tensor.dtype.kind in "iu")
+def _check_no_codes_are_left(model: Declaration, tensors: dict[str, Tensor], has_weights: bool) -> None:
+    """A declaration with plain weights is only stale, but any matrix of integers may then be an unknown layout."""
+    for name, tensor in tensors.items():
+        is_weight = name.endswith((".weight", "_blocks")) or (len(tensor.shape) > 1 and not has_weights)
+        are_codes = tensor.dtype in FLOAT8 or (
+            is_weight and tensor.dtype.kind in "iu" and not is_stale_buffer(name, tensor)
+        )
+        telltale = _TELLTALES.get(name[name.rfind(".") :])
+        if telltale or (model.method and are_codes):
+            scheme = telltale if model.method in (None, "bitsandbytes") and telltale else model.method
+            raise WeightsmithError(_describe_unknown_scales(model.checkpoint, scheme, [name]))
 
 
 def _describe_unknown_scales(checkpoint: Checkpoint, scheme: object, names: list[str]) -> str:

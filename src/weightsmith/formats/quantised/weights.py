@@ -67,8 +67,9 @@ class Declaration:
     def require(self, condition: object, name: str) -> None:
         if not condition:
             raise WeightsmithError(
-                f"In {self.checkpoint.label}, {name} does not agree with the scales beside it or with the config. "
-                f"Download or save the model again. Or, if it has a layout of its own: {USE_16_BITS.lower()}"
+                f"In {self.checkpoint.label}, {name} does not agree with the scales beside it, or with how "
+                f"{self.method or 'its scheme'} stores a weight. Download or save the model again, or use its 16-bit "
+                "release."
             )
 
     def find_group_size(self, name: str, columns: int, count: int, stated: list[Any]) -> int:
