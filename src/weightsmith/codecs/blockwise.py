@@ -82,7 +82,7 @@ class Decoded(Blockwise, Computed):
     scheme: str  # its name
 
     precision = FLOAT32
-    tile = TILE
+    tile = transposed_tile = TILE  # codes are so small that sweeping them often costs little
 
     def fetch_tile(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
         return Computed.fetch(self, box, dtype, evaluator)

@@ -15,7 +15,7 @@ from numba.extending import intrinsic, overload
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT8, FLOAT16, FLOAT32, Array
 from weightsmith.kernels.jit import kernel
 
-__all__ = ["accumulate", "flatten", "from_bits", "kernel", "narrow", "to_bits", "widen"]
+__all__ = ["accumulate", "flatten", "from_bits", "kernel", "multiply_add", "narrow", "to_bits", "widen"]
 
 u32, f32 = np.uint32, np.float32
 
@@ -145,3 +145,14 @@ def _add_in_any_order(_context: Any, total: Any, _term: Any) -> Any:
 
 # `total + term` in any order, so that a sum vectorises without loosening the arithmetic around it.
 accumulate = intrinsic(_add_in_any_order)
+
+
+def _multiply_and_add(_context: Any, _left: Any, _right: Any, total: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.fadd(builder.fmul(*args[:2], flags=("contract",)), args[2], flags=("contract",))
+
+    return total(total, total, total), generate
+
+
+# `left * right + total`, in one instruction and with one rounding where the CPU has that.
+multiply_add = intrinsic(_multiply_and_add)

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from weightsmith.kernels.dtypes import Array
+from weightsmith.kernels.floats import multiply_add
 from weightsmith.kernels.jit import kernel
 
 f32 = np.float32
 
-_LANES = 96  # groups in a batch; with their weights they fit in the first-level cache
+_LANES = 128  # groups in a batch; with their weights they fit in the first-level cache
+_ROWS = 8  # values of each group whose sums stay in registers
 
 
 @kernel
@@ -49,26 +51,50 @@ def _round(value: Any, low: Any, high: Any) -> Any:
 
 
 @kernel
+def _replace(values: Array, others: Array, losses: Array, other_losses: Array, one: Any) -> None:
+    """Take the others where they lose less. Without the factor of one this becomes masked stores, which are slow."""
+    for k in range(_LANES):
+        value, other = values[k], others[k]
+        values[k] = (other if other_losses[k] < losses[k] else value) * one
+
+
+@kernel
+def _keep_least(losses: Array, others: Array) -> None:
+    for k in range(_LANES):
+        losses[k] = min(losses[k], others[k])
+
+
+@kernel
+def _sum_fit(x: Array, w: Array, start: Any, factor: Array, low: Any, high: Any, sums: Array) -> None:
+    """Round `(x - start) * factor` to codes, and fill the rows of `sums` with those of w*l, w*l*l and w*l*x."""
+    values, weights, totals = x.reshape(-1), w.reshape(-1), sums.reshape(-1)  # constant strides need no checks
+    totals[:] = 0
+    for first in range(0, values.size, _ROWS * _LANES):
+        xs, ws = values[first : first + _ROWS * _LANES], weights[first : first + _ROWS * _LANES]
+        for k in range(_LANES):
+            sum_l, sum_ll, sum_xl = totals[k], totals[_LANES + k], totals[2 * _LANES + k]
+            for j in range(_ROWS):
+                value = xs[j * _LANES + k]
+                code = _round((value if start is None else value - start[k]) * factor[k], low, high)
+                weighted = ws[j * _LANES + k] * code
+                sum_l = multiply_add(ws[j * _LANES + k], code, sum_l)
+                sum_ll, sum_xl = multiply_add(weighted, code, sum_ll), multiply_add(weighted, value, sum_xl)
+            totals[_LANES + k], totals[2 * _LANES + k] = sum_ll, sum_xl
+            if start is not None:
+                totals[k] = sum_l
+
+
+@kernel
 def search_scales(values: Array, weights: Any, blend: Any, bounds: Any, targets: Array, scales: Array) -> None:
     """Try mapping the value of largest magnitude to each target, and keep the best fit by weighted least squares.
 
     With one target nothing is fitted: the scale is that value over the target.
     """
     low, high = f32(bounds[0]), f32(bounds[1])
-    x, w, state = (
-        np.zeros((values.shape[1], _LANES), f32),
-        np.zeros((values.shape[1], _LANES), f32),
-        np.empty((7, _LANES), f32),
-    )
-    squares, peak, factor, sum_xl, sum_ll, best, scale = (
-        state[0],
-        state[1],
-        state[2],
-        state[3],
-        state[4],
-        state[5],
-        state[6],
-    )
+    x, w = np.zeros((values.shape[1], _LANES), f32), np.zeros((values.shape[1], _LANES), f32)
+    state, sums = np.empty((7, _LANES), f32), np.empty((3, _LANES), f32)
+    squares, peak, factor, best, scale = state[0], state[1], state[2], state[3], state[4]
+    fitted, error, sum_ll, sum_xl = state[5], state[6], sums[1], sums[2]
     for start in range(0, values.shape[0], _LANES):
         _load(values, weights, blend, start, x, w, squares)
         peak[:] = 0
@@ -80,18 +106,13 @@ def search_scales(values: Array, weights: Any, blend: Any, bounds: Any, targets:
             scale[k], best[k] = peak[k] / targets[0], 0
         for target in targets if targets.size > 1 else targets[:0]:
             for k in range(_LANES):
-                factor[k], sum_xl[k], sum_ll[k] = target / peak[k], 0, 0
-            for j in range(0, x.shape[0], 2):  # two at a time, to halve the stores
-                x0, x1, w0, w1 = x[j], x[j + 1], w[j], w[j + 1]
-                for k in range(_LANES):
-                    l0, l1 = _round(x0[k] * factor[k], low, high), _round(x1[k] * factor[k], low, high)
-                    a, b = w0[k] * l0, w1[k] * l1
-                    sum_xl[k] += a * x0[k] + b * x1[k]
-                    sum_ll[k] += a * l0 + b * l1
+                factor[k] = target / peak[k]
+            _sum_fit(x, w, None, factor, low, high, sums)
             for k in range(_LANES):
-                fitted, old_scale, old_best = sum_xl[k] / sum_ll[k], scale[k], best[k]
-                is_better = fitted * sum_xl[k] > old_best
-                scale[k], best[k] = fitted if is_better else old_scale, fitted * sum_xl[k] if is_better else old_best
+                fitted[k] = sum_xl[k] / sum_ll[k]
+                error[k] = -fitted[k] * sum_xl[k]  # less the part that no fit changes
+            _replace(scale, fitted, best, error, high / high)
+            _keep_least(best, error)
         for k in range(min(_LANES, values.shape[0] - start)):
             scales[start + k] = scale[k] + 0 * squares[k]
 
@@ -147,14 +168,11 @@ def search_offsets(
     Each fits a scale and an offset of at most zero, and a better fit's offset is the start of the later ranges.
     """
     zero, top = f32(0), targets[0]
-    x, w, state = (
-        np.zeros((values.shape[1], _LANES), f32),
-        np.zeros((values.shape[1], _LANES), f32),
-        np.empty((14, _LANES), f32),
-    )
+    x, w = np.zeros((values.shape[1], _LANES), f32), np.zeros((values.shape[1], _LANES), f32)
+    state, sums = np.empty((11, _LANES), f32), np.empty((3, _LANES), f32)
     squares, highest, factor, scale, offset, best = state[0], state[1], state[2], state[3], state[4], state[5]
-    sum_w, sum_x, sum_l, sum_ll, sum_xl = state[6], state[7], state[8], state[9], state[10]
-    new_scale, new_offset, error = state[11], state[12], state[13]
+    sum_w, sum_x, new_scale, new_offset, error = state[6], state[7], state[8], state[9], state[10]
+    sum_l, sum_ll, sum_xl = sums[0], sums[1], sums[2]
     for start in range(0, values.shape[0], _LANES):
         _load(values, weights, blend, start, x, w, squares)
         for k in range(_LANES):
@@ -170,16 +188,8 @@ def search_offsets(
             new_offset[k] = offset[k]
         for trial in range(targets.size if targets.size > 1 else 0):
             for k in range(_LANES):
-                factor[k], sum_l[k], sum_ll[k], sum_xl[k] = targets[trial] / (highest[k] - offset[k]), 0, 0, 0
-            for j in range(0, x.shape[0], 2):
-                x0, x1, w0, w1 = x[j], x[j + 1], w[j], w[j + 1]
-                for k in range(_LANES):
-                    l0 = _round((x0[k] - offset[k]) * factor[k], zero, top)
-                    l1 = _round((x1[k] - offset[k]) * factor[k], zero, top)
-                    a, b = w0[k] * l0, w1[k] * l1
-                    sum_l[k] += a + b
-                    sum_ll[k] += a * l0 + b * l1
-                    sum_xl[k] += a * x0[k] + b * x1[k]
+                factor[k] = targets[trial] / (highest[k] - offset[k])
+            _sum_fit(x, w, offset, factor, zero, top, sums)
             for k in range(_LANES if trial else 0):
                 determinant = sum_w[k] * sum_ll[k] - sum_l[k] * sum_l[k]
                 inverse = f32(1) / determinant if determinant > zero else f32(np.nan)
@@ -191,8 +201,8 @@ def search_offsets(
             for k in range(0 if is_absolute else _LANES):  # the squared error, less the part that no fit changes
                 s, m, two = new_scale[k], new_offset[k], f32(2)
                 error[k] = s * (s * sum_ll[k] + two * (m * sum_l[k] - sum_xl[k])) + m * (m * sum_w[k] - two * sum_x[k])
-            for k in range(_LANES):
-                old, new = (scale[k], offset[k], best[k]), (new_scale[k], new_offset[k], error[k])
-                scale[k], offset[k], best[k] = new if new[2] < old[2] else old
+            _replace(scale, new_scale, best, error, top / top)
+            _replace(offset, new_offset, best, error, top / top)
+            _keep_least(best, error)
         for k in range(min(_LANES, values.shape[0] - start)):
             scales[start + k], offsets[start + k] = scale[k] + 0 * squares[k], offset[k]

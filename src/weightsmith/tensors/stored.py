@@ -13,10 +13,9 @@ from weightsmith.storage.remote import RemoteFile
 from weightsmith.storage.source import Source, memory_file
 from weightsmith.tensors.boxes import Box, Shape, c_strides, extent, find_offset, halve_box
 from weightsmith.tensors.evaluator import Evaluator
-from weightsmith.tensors.tensor import TILE, Tensor
+from weightsmith.tensors.tensor import STRIDED_TILE, TILE, Tensor
 
 LARGEST_VIEW = 8 << 20  # bytes; mapped pages count as resident
-STRIDED_TILE = 4 * TILE  # each tile of a transposed tensor sweeps all of it, so take few and large ones
 
 
 @dataclass(frozen=True)

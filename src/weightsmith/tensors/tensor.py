@@ -15,6 +15,7 @@ from weightsmith.tensors.evaluator import SERIAL, Evaluator, NotFiniteError
 from weightsmith.tensors.graph import Node
 
 TILE = 1 << 20  # elements: few enough to stay in cache, and enough to hide Python's overhead
+STRIDED_TILE = 4 * TILE  # each tile of a transposed tensor sweeps all of it, so take few and large ones
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,10 @@ class Tensor(Node, ABC):
     def tile(self) -> int:
         """How many elements to read at a time."""
         return max((operand.tile for operand in self.operands), default=TILE)
+
+    @property
+    def transposed_tile(self) -> int:
+        return max(self.tile, STRIDED_TILE)
 
     def tiles(self) -> Iterator[Box]:
         return split_into_tiles(self.shape, self.tile)

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from weightsmith.buffers import allocate
 from weightsmith.kernels.dtypes import Array, DType
 from weightsmith.tensors.boxes import (
     Box,
@@ -23,9 +24,10 @@ from weightsmith.tensors.boxes import (
     whole,
 )
 from weightsmith.tensors.evaluator import Evaluator, NotFiniteError
-from weightsmith.tensors.stored import STRIDED_TILE, Stored, count_span, make_strided
+from weightsmith.tensors.stored import Stored, count_span, make_strided
 from weightsmith.tensors.tensor import TILE, Tensor
 
+STRIP = 32  # columns that a transposition copies at a time, so that their source stays in the cache
 LARGEST_GAP = 1 << 16  # unwanted elements between two rows that cost less to read than to skip
 
 
@@ -76,14 +78,20 @@ class Permute(Tensor):
 
     @property
     def tile(self) -> int:
-        return max(self.inner.tile, STRIDED_TILE)
+        return self.inner.transposed_tile
 
     def locate_inputs(self, box: Box) -> Iterator[tuple[Tensor, Box]]:
         yield self.inner, tuple(box[self.axes.index(axis)] for axis in range(len(box)))
 
     def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
         ((inner, inner_box),) = self.locate_inputs(box)
-        return evaluator.fetch(inner, inner_box, dtype).transpose(self.axes)
+        values = evaluator.fetch(inner, inner_box, dtype).transpose(self.axes)
+        if self.axes[-1] == len(self.axes) - 1 or values.size < 4 * STRIP * values.shape[-1]:
+            return values
+        out = allocate(values.shape, values.dtype)
+        for start in range(0, values.shape[-1], STRIP):
+            out[..., start : start + STRIP] = values[..., start : start + STRIP]
+        return out
 
 
 @dataclass(frozen=True)
