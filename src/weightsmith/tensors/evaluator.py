@@ -3,10 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -71,7 +70,7 @@ class Evaluator:
 
     device: str = "cpu"  # as `resolve_device` returns it
     workers: Workers | None = None  # to spread work over; a worker's own evaluator has none
-    cores: SimpleQueue[None] | None = None  # where a worker may put its core while it waits
+    wait: Callable[[], AbstractContextManager[None]] = nullcontext  # how a worker waits for the disk
     reader: TileReader | None = None  # a worker's
     rounding: Rounding | None = None  # where to count what rounding does to updates
     tile_cache: TileCache | None = None
@@ -93,7 +92,9 @@ class Evaluator:
     @property
     def for_statistics(self) -> "Evaluator":
         """Their inputs will be read again. They hold a lock, so they keep their core, which a waiter might take."""
-        return self._with(rounding=None, tile_cache=None, cores=None, direct_from=self.direct_from and FAST_TO_REREAD)
+        return self._with(
+            rounding=None, tile_cache=None, wait=nullcontext, direct_from=self.direct_from and FAST_TO_REREAD
+        )
 
     def begin_tile(self, shared: Container[Hashable], **changes: Any) -> "Evaluator":
         return self._with(tile_cache=TileCache(shared), **changes)
@@ -126,19 +127,8 @@ class Evaluator:
 
     def read(self, source: Source, offset: int, size: int) -> Bytes:
         if self.reader and self.direct_from and SMALLEST <= size <= LARGEST and isinstance(source, LocalFile):
-            return self.reader.read(source, offset, size, self.direct_from, self._lend_core)
+            return self.reader.read(source, offset, size, self.direct_from, self.wait)
         return source.read(offset, size)
-
-    @contextmanager
-    def _lend_core(self) -> Iterator[None]:
-        """Let another thread compute while this one waits for the disk."""
-        if self.cores:
-            self.cores.put(None)
-        try:
-            yield
-        finally:
-            if self.cores:
-                self.cores.get()
 
     def convert(self, values: Array, dtype: DType | None) -> Array:
         """Cast stored values. NaN and Inf pass through, but the cast may make none."""
@@ -157,7 +147,7 @@ class Evaluator:
             yield from (function(item, self) for item in items)
             return
         budget = self.workers.budget
-        worker = self._with(workers=None, cores=self.workers.cores, reader=self.workers.reader, tile_cache=None)
+        worker = self._with(workers=None, wait=self.workers.lend_core, reader=self.workers.reader, tile_cache=None)
         ahead: deque[Future[Result]] = deque()
         for item in items:
             ahead.append(self.workers.submit(function, item, worker))

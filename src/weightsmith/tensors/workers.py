@@ -1,8 +1,8 @@
 """The threads that compute tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -20,23 +20,37 @@ class Workers:
     def __init__(self, budget: Budget) -> None:
         self.budget, self.buffers, self.allowance = budget, BufferPool(), Allowance(budget.kept)
         self.reader = TileReader(self.buffers) if IS_AVAILABLE else None
-        self.cores: SimpleQueue[None] = SimpleQueue()  # a semaphore that costs no Python
+        self._cores: SimpleQueue[None] = SimpleQueue()  # a semaphore that costs no Python
         for _ in range(budget.threads):
-            self.cores.put(None)
+            self._cores.put(None)
         self.after_closing, self._is_stopped = ExitStack(), False
-        self._pool = ThreadPoolExecutor(budget.threads + budget.readers, "weightsmith", self.buffers.serve_this_thread)
+        self._pools = [
+            ThreadPoolExecutor(count, "weightsmith", self.buffers.serve_this_thread)
+            for count in (budget.threads, budget.threads + budget.readers)
+        ]
+        self._pool = self._pools[0]  # until one waits for the disk, more threads would only take turns
 
     def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
         return self._pool.submit(self._run, function, arguments)
 
+    @contextmanager
+    def lend_core(self) -> Iterator[None]:
+        """Let another thread compute while this one waits for the disk."""
+        self._pool = self._pools[1]
+        self._cores.put(None)
+        try:
+            yield
+        finally:
+            self._cores.get()
+
     def _run(self, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
-        self.cores.get()
+        self._cores.get()
         try:
             if self._is_stopped:
                 raise CancelledError
             return function(*arguments)
         finally:
-            self.cores.put(None)
+            self._cores.put(None)
 
     def stop(self) -> None:
         """Fail all work that has not begun, so that the threads which wait for it end."""
@@ -44,7 +58,8 @@ class Workers:
 
     def close(self) -> None:
         self.stop()
-        self._pool.shutdown(cancel_futures=True)
+        for pool in self._pools:
+            pool.shutdown(cancel_futures=True)
         self.after_closing.close()
         if self.reader:
             self.reader.close()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightsmith.codecs.groups import E2M1, SIGNED, UNSIGNED, decode_exponents, decode_groups
+from weightsmith.codecs.groups import E2M1, SIGNED, UNSIGNED, decode_exponents, decode_groups, widen
 from weightsmith.kernels.dtypes import FLOAT32, Array
 
 
@@ -60,8 +60,10 @@ def unpack(blocks: Array, planes: tuple[Plane, ...]) -> Array:
 
 def pack(numbers: Array, blocks: Array, planes: tuple[Plane, ...]) -> None:
     for field, bits, width in planes:
-        own = numbers & np.uint8((1 << bits) - 1)
-        if bits == width == 1:
+        own = numbers & np.uint8((1 << bits) - 1) if len(planes) > 1 else numbers
+        if bits == 8:
+            blocks[field] = own
+        elif bits == width == 1:
             blocks[field] = np.packbits(own.reshape(-1), bitorder="little").reshape(len(blocks), -1)
         else:
             parts = own.reshape(len(blocks), -1, 8 // bits, width)
@@ -69,7 +71,7 @@ def pack(numbers: Array, blocks: Array, planes: tuple[Plane, ...]) -> None:
             for place in range(1, 8 // bits):  # NumPy multiplies bytes faster than it shifts them
                 packed |= parts[:, :, place] * np.uint8(1 << place * bits)
             blocks[field] = packed.reshape(len(blocks), -1)
-        numbers = numbers // np.uint8(1 << bits) if bits < 8 and len(planes) > 1 else numbers
+        numbers = numbers // np.uint8(1 << bits) if field != planes[-1].field else numbers
 
 
 def _unpack_group_scales(blocks: Array, name: str) -> tuple[Array, Array | None]:
@@ -104,7 +106,7 @@ def read_scales(blocks: Array, name: str) -> tuple[Array, Array | None]:
     """Return each group's scale, and its offset if the type has one."""
     if name == "MXFP4":
         return decode_exponents(blocks["e"]), None
-    d, m = blocks["d"].astype(FLOAT32), blocks["m"].astype(FLOAT32) if "m" in LAYOUTS[name].fields else None
+    d, m = widen(blocks["d"]), widen(blocks["m"]) if "m" in LAYOUTS[name].fields else None
     if not name.endswith("_K"):
         return d, m
     scales, offsets = _unpack_group_scales(blocks, name)

@@ -6,8 +6,8 @@ import numpy as np
 
 from weightsmith.codecs.ggml.layouts import LAYOUTS, pack, pack_group_scales, read_scales
 from weightsmith.codecs.ggml.types import GgmlType
-from weightsmith.codecs.groups import E2M1, choose_exponents, encode_floats, encode_integers, find_peaks
-from weightsmith.kernels.dtypes import FLOAT32, Array
+from weightsmith.codecs.groups import E2M1, choose_exponents, encode_floats, encode_integers, find_peaks, narrow
+from weightsmith.kernels.dtypes import FLOAT16, FLOAT32, Array
 from weightsmith.tensors.evaluator import NotFiniteError
 
 # A value's weight without an importance matrix, as the shares of its square, its magnitude and its group's RMS.
@@ -33,6 +33,7 @@ class Search(NamedTuple):
     scale_bounds: tuple[int, int] | None = None  # of a K type's group scales
 
 
+# For 4 bits and more, a few trials over a wider range do as well as ggml's many: see scripts/compare_quantisers.py.
 SEARCHES = {
     "Q8_0": Search(-127, 127),
     "Q4_0": Search(-8, 7),
@@ -41,9 +42,9 @@ SEARCHES = {
     "Q5_1": Search(0, 31),
     "Q2_K": Search(0, 3, _list_shifts(-0.5, 1, 0.1), MAGNITUDE, 1, (0, 15)),
     "Q3_K": Search(-4, 3, (), SQUARE, 2, (-32, 31)),
-    "Q4_K": Search(0, 15, _list_shifts(-1, 1, 0.1), MAGNITUDE_AND_GROUP, 2, (0, 63)),
-    "Q5_K": Search(0, 31, _list_shifts(-0.5, 1, 0.1), MAGNITUDE_AND_GROUP, 2, (0, 63)),
-    "Q6_K": Search(-32, 31, _AROUND, SQUARE, 0, (-128, 127)),
+    "Q4_K": Search(0, 15, _list_shifts(-1.5, 0.9, 0.3), MAGNITUDE_AND_GROUP, 2, (0, 63)),
+    "Q5_K": Search(0, 31, _list_shifts(-1.6, 0.4, 0.4), MAGNITUDE_AND_GROUP, 2, (0, 63)),
+    "Q6_K": Search(-32, 31, _list_shifts(-2.4, -0.6, 0.6), SQUARE, 0, (-128, 127)),
 }
 ENCODABLE = (*SEARCHES, "MXFP4")
 
@@ -59,9 +60,9 @@ def quantise(type: GgmlType, values: Array, importance: Array | None = None) -> 
     else:
         with np.errstate(all="ignore"):
             _choose_scales(values, type, importance, blocks)
-        if not all(np.isfinite(blocks[field]).all() for field in "dm" if field in layout.fields):
-            raise NotFiniteError(type.name)
         (scales, offsets), (low, high, *_) = read_scales(blocks, type.name), SEARCHES[type.name]
+        if not (np.isfinite(scales).all() and (offsets is None or np.isfinite(offsets).all())):
+            raise NotFiniteError(type.name)
         zero = -int(layout.levels[0])
         codes = encode_integers(by_block, layout.group, scales, zero, (low + zero, high + zero), offsets)
     pack(codes, blocks, layout.codes)
@@ -89,7 +90,7 @@ def _choose_scales(values: Array, type: GgmlType, importance: Array | None, bloc
         search_offsets(groups, weights, search.blend, is_absolute, targets, scales, offsets)
     scales, offsets = scales.reshape(len(blocks), -1), offsets.reshape(len(blocks), -1)
     if not search.scale_bounds:
-        blocks["d"] = scales
+        blocks["d"] = narrow(scales, FLOAT16)
         if not search.low:
             blocks["m"] = offsets
         return

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,10 @@ def _write_value(header: io.BytesIO, key: str, value: Any) -> None:
         header.write(struct.pack("<I", STRING) + _pack_string(value))
     elif isinstance(value, list):
         header.write(struct.pack("<IIQ", ARRAY, STRING, len(value)))
-        header.writelines(map(_pack_string, value))
+        encoded = [text.encode(errors="backslashreplace") for text in value]
+        header.writelines(
+            chain.from_iterable(zip(map(struct.Struct("<Q").pack, map(len, encoded)), encoded, strict=True))
+        )
     elif isinstance(value, np.ndarray):
         header.write(struct.pack("<IIQ", ARRAY, _TAGS[value.dtype], value.size) + value.tobytes())
     else:
