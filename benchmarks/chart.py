@@ -16,7 +16,6 @@ SHOWN = {  # title: our job, the peer's job, the peer's name
     "To DeepSpeed": ("weightsmith, tp=1", "transformers and torch.save", "transformers"),
     "SLERP": ("weightsmith", "mergekit-yaml", "mergekit"),
     "DARE-TIES": ("weightsmith", "mergekit-yaml", "mergekit"),
-    "TIES": ("weightsmith", "mergekit-yaml", "mergekit"),
 }
 
 results = map(json.loads, Path(sys.argv[1]).read_text().splitlines())
