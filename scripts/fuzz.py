@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing of the safetensors, pickle and GGUF readers. Needs `pip install atheris`.
+"""Coverage-guided fuzzing of the readers of safetensors, pickles, FSDP saves and GGUF. Needs `pip install atheris`.
 
 usage: python scripts/fuzz.py CORPUS_FOLDER [libFuzzer options, such as -max_total_time=600]
 Keep what it finds as a case in tests/formats/test_mutations.py.

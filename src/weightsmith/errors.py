@@ -1,6 +1,6 @@
 """The one error that users see, and the wording that all messages share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class WeightsmithError(Exception):
@@ -17,6 +17,13 @@ def abridge(names: Iterable[str], most: int = 4) -> str:
     names = list(names)
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def make_choice_error(label: str, kind: str, names: Sequence[str]) -> WeightsmithError:
+    return WeightsmithError(
+        f"{label} holds several {kind}: {abridge(names, 8)}. Pick one by adding its name to the path, as in "
+        f"PATH#{names[0]}."
+    )
 
 
 def pluralise(count: int, noun: str) -> str:

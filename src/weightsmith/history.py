@@ -11,6 +11,7 @@ from weightsmith.tensors.tensor import Tensor
 
 # The text of the note that marks such weights, also in records. Its names tell one basis from another.
 FOLDED = "the weights have scales or rotations folded into them, so they are not in the original model's basis"
+TRAINERS_FORMATS = ("deepspeed", "fsdp")  # whose saves may hold only what was trained
 
 
 @dataclass(frozen=True)

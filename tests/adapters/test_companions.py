@@ -20,6 +20,7 @@ from support.models import (
     write_tensors,
     write_tokenizer,
 )
+from support.ranks import as_rank
 
 MERGE = ("merge-adapter", "adapter", "--base", "base", "-o", "out")
 LORA = {QUERY.removesuffix(".weight"): (16, 16)}
@@ -147,20 +148,15 @@ def test_an_empty_adapter_points_to_a_checkpoint(has_header):
 
 
 def test_factors_that_are_distributed_tensors_are_refused():
-    from torch import distributed
     from torch.distributed.tensor import DeviceMesh, DTensor, Shard
-    from torch.testing._internal.distributed.fake_pg import FakeStore
 
     base = write_llama("base")
     write_lora("adapter", LORA)
     tensors = {name: torch.from_numpy(tensor.read().copy()) for name, tensor in ws.open("adapter").items()}
-    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    try:
+    with as_rank(0, 2):
         mesh = DeviceMesh("cpu", [0, 1])
         shards = {name: DTensor.from_local(t[: len(t) // 2], mesh, [Shard(0)]) for name, t in tensors.items()}
         save(shards | {f"base_model.model.{HEAD}": base[HEAD] + 1}, "adapter_model.bin")
-    finally:
-        distributed.destroy_process_group()
     Path("adapter/adapter_model.safetensors").unlink()
     message = refused(*MERGE)
     assert "lora_A" in message and "full_tensor" in message

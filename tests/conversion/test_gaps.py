@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.cli import succeeds
-from support.models import EMBEDDING, HEAD, NORM, edit_json, write_json
+from support.models import EMBEDDING, HEAD, NORM, assert_same_tensors, edit_json, read_tensors, write_json
 from support.pipelines import write_model
 
 
@@ -34,9 +34,10 @@ def test_other_heads_lack_nothing(architecture, remove):
 
 
 @pytest.mark.parametrize("prefix", ["model.", "_forward_module.net.", "base_model.model."])
-def test_a_wrappers_prefix_is_pointed_out(prefix):
+def test_a_wrappers_prefix_is_removed(prefix):
     tensors = write_model("model", "llama")
-    assert "inside a wrapper" in warnings({prefix + name: tensor for name, tensor in tensors.items()})
+    assert not warnings({prefix + name: tensor for name, tensor in tensors.items()})
+    assert_same_tensors(read_tensors("out"), tensors)
 
 
 @pytest.mark.parametrize("frozen, named", [(None, ""), ("wte.weight", "the embedding"), ("h.1.ln_1.weight", "block 1")])

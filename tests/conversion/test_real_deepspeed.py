@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
 
 from support.cli import refused, succeeds
 from support.models import EMBEDDING, HEAD, NORM, assert_same_tensors, load_model, read_tensors, write_json
 from support.pipelines import write_model
+from support.ranks import ON_LOOPBACK, run_once
 
 pytestmark = [
     pytest.mark.slow,
@@ -39,21 +39,20 @@ OTHERS = {
     "no-frozen-2-file": {"stage": 2, "config_file": True, **EXCLUDING},
     "no-embedding": {"stage": 1, "frozen": [EMBEDDING], **EXCLUDING},
 }
+ADAPTED = {
+    f"lora-{stage}-{alone=}": {"stage": stage, "bf16": False, "exclude_frozen": alone, "lora": True}
+    for stage in (2, 3)
+    for alone in (False, True)
+}
 
 
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory):
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "deepspeed"
-    with FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            train(folder)
-    assert (folder / "done").exists(), "".join(log.read_text()[-3000:] for log in folder.glob("*.log"))
-    return folder
+    return run_once(tmp_path_factory, "deepspeed", train)
 
 
 def train(folder):
-    jobs = ZEROS | OTHERS
+    jobs = ZEROS | OTHERS | ADAPTED
     for name in jobs:
         write_model(folder / name / "model", "llama", tie_word_embeddings=True)
     for name, (family, settings, pp, tp, load) in PIPELINES.items():
@@ -63,13 +62,7 @@ def train(folder):
         jobs[name] = {"pp": pp, "tp": tp, "load": load}
     write_json(folder / "jobs.json", jobs)
     command = [sys.executable, Path(__file__).with_name("trainer.py"), folder / "jobs.json", f"file://{folder}/meeting"]
-    environment = os.environ | {
-        **dict.fromkeys(("TORCHDYNAMO_DISABLE", "HF_HUB_OFFLINE", "OMP_NUM_THREADS"), "1"),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE"), "2"),
-        "DS_ACCELERATOR": "cpu",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "MASTER_ADDR": "127.0.0.1",
-    }
+    environment = os.environ | ON_LOOPBACK | dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE"), "2")
     ranks = []
     try:
         for rank in "01":
@@ -190,3 +183,16 @@ def test_gathered_weights_beside_a_save_win(runs):
     succeeds("convert", "checkpoint/global_step1", "-o", "masters")
     assert torch.equal(read_tensors("masters")[EMBEDDING], torch.load(runs / "zero2-fp32" / "seen.pt")[EMBEDDING])
     assert Path("masters/config.json").exists()
+
+
+@pytest.mark.parametrize("name", ADAPTED)
+def test_an_adapter_merges_to_the_unmerged_logits(runs, name):
+    save, model, seen = runs / name / "save", runs / name / "model", torch.load(runs / name / "seen.pt")
+    assert (logits(model, seen["ids"]) - seen["logits"]).abs().max() > 0.05
+    assert "--alpha" in refused("merge-adapter", save, "--base", model, "-o", "out")
+    assert not succeeds("merge-adapter", save, "--base", model, "--alpha", 5, "-o", "out").err
+    torch.testing.assert_close(logits("out", seen["ids"]), seen["logits"], atol=1e-5, rtol=0)
+    shutil.copytree(save, "checkpoint")
+    shutil.copy(runs / name / "adapter_config.json", "checkpoint")
+    assert not succeeds("merge-adapter", "checkpoint/global_step1", "-o", "configured").err
+    assert_same_tensors(read_tensors("configured"), read_tensors("out"))

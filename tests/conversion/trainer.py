@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import deepspeed
+import peft
 import torch
 import torch.distributed as dist
 import transformers
@@ -151,13 +152,19 @@ def pipeline(folder, pp, tp, load):
     return {"ids": IDS, "loaded": loaded, "trained": trained}
 
 
-def zero(folder, stage, bf16, exclude_frozen=False, frozen=("model.norm.",), config_file=False):
+def zero(folder, stage, bf16, exclude_frozen=False, frozen=("model.norm.",), config_file=False, lora=False):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
-    model.register_parameter("odd", nn.Parameter(torch.arange(7.0)))  # two ranks cannot share it evenly
-    model.register_buffer("counter", torch.arange(3))
-    model.register_buffer("scale", torch.full([2], 0.3))
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(not name.startswith(tuple(frozen)))
+    if lora:
+        torch.manual_seed(0)
+        settings = peft.LoraConfig(r=3, lora_alpha=5, target_modules="all-linear", modules_to_save=["model.norm"])
+        model = peft.get_peft_model(model, settings)
+        settings.save_pretrained(folder)
+    else:
+        model.register_parameter("odd", nn.Parameter(torch.arange(7.0)))  # two ranks cannot share it evenly
+        model.register_buffer("counter", torch.arange(3))
+        model.register_buffer("scale", torch.full([2], 0.3))
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(not name.startswith(tuple(frozen)))
     groups = [{"params": [p for p in model.parameters() if p.requires_grad and p.ndim == axes]} for axes in (2, 1)]
     buckets = {"reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000, "sub_group_size": 2000}
     config = {
@@ -174,6 +181,9 @@ def zero(folder, stage, bf16, exclude_frozen=False, frozen=("model.norm.",), con
     engine.step()
     engine.save_checkpoint(str(folder / "save"), exclude_frozen_parameters=exclude_frozen)
     dist.barrier()
+    if lora:
+        with torch.no_grad():
+            return {"ids": IDS, "logits": engine(IDS, use_cache=False).logits}
     return get_fp32_state_dict_from_zero_checkpoint(str(folder / "save")) if stage else engine.module.state_dict()
 
 

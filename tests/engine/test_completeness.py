@@ -29,7 +29,6 @@ from support.models import (
     write_tensors,
     write_tokenizer,
 )
-from support.pipelines import write_model
 from weightsmith.naming.loading import predict_loading
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -237,15 +236,6 @@ def test_experts_as_mlx_stores_them_are_refused():
     write_tensors("model", tensors)
     assert "mlx-lm" in refused("convert", "model", "--to", "hf", "-o", "out")
     assert "experts.gate_up_proj" in succeeds("calc", "0.5*a", "a=model", "-o", "out", "--no-sync").err
-
-
-def test_gpt_neox_without_layer_files():
-    tensors = write_model("model", "gpt_neox")
-    Path("save").mkdir()
-    module = {f"sequential.{number}.{name}": tensor for number, (name, tensor) in enumerate(tensors.items())}
-    torch.save({"module": module}, "save/mp_rank_00_model_states.pt")
-    assert "convert_neox_to_hf" in refused("convert", "save", "--config", "model", "--layout", "gpt-neox", "-o", "out")
-    assert succeeds("convert", "save", "--config", "model", "-o", "out", "--no-sync").err
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -22,6 +22,7 @@ _OUTPUT_HELP = "A folder, or one file if it ends in .safetensors or .gguf; also 
 Output = Annotated[str, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP)]
 Threads = Annotated[int | None, Option(metavar="N", help="By default one per core.")]
 Memory = Annotated[str | None, Option(metavar="SIZE", help="The memory to stay within, such as 300MB or 4GB.")]
+Config = Annotated[str | None, Option(metavar="MODEL", help="Supplies the config of a checkpoint that has none.")]
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Saver:
     max_shard_size: Annotated[
         str, Option(metavar="SIZE", help="The most to put in one weights file. GGUF is split only if this is given.")
     ] = "5GB"
+    config: Config = None
     dry_run: Annotated[bool, Option("--dry-run", help="Check and plan, but write nothing.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model at OUT once the new one is whole.")] = False
     threads: Threads = None
@@ -91,11 +93,13 @@ def _print_notices() -> Iterator[None]:
 def add_save_options(command: Callable[..., None]) -> Callable[..., None]:
     """Replace a command's first parameter, a `Saver`, with the options that make one."""
     _, *specific = inspect.signature(command).parameters.values()
-    shared = inspect.signature(Saver).parameters
+    own = {parameter.name for parameter in specific}  # `convert` has a --config that also replaces a config
+    shared = {name: parameter for name, parameter in inspect.signature(Saver).parameters.items() if name not in own}
 
     @functools.wraps(command)
     def with_options(context: Context, **arguments: Any) -> None:
         from weightsmith.engine.options import DEFAULT_SHARD_SIZE
+        from weightsmith.formats.registry import lending_config
         from weightsmith.storage.locate import streaming
 
         saver = Saver(**{name: arguments.pop(name) for name in shared})
@@ -103,7 +107,8 @@ def add_save_options(command: Callable[..., None]) -> Callable[..., None]:
             saver.max_shard_size = DEFAULT_SHARD_SIZE
         if saver.quiet:
             os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-        with _print_notices(), streaming(saver.stream or saver.dry_run or saver.ray is not None):
+        streams = saver.stream or saver.dry_run or saver.ray is not None
+        with _print_notices(), streaming(streams), lending_config(saver.config):
             command(saver, **arguments)
 
     context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=Context)

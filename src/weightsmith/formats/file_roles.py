@@ -37,6 +37,7 @@ _TRAINING_STATE = _compile(
 )
 _SAVED_ON_THE_WAY = _compile(
     r"((checkpoint|global_step|step|epoch)[-_]?\d+|last-checkpoint|runs|wandb|mlruns|logs?|tensorboard)/.*",
+    r"(pytorch_model_fsdp|optimizer)_\d+/.*|pytorch_model_fsdp\w*\.bin|sharded/shard-.*",
     r"latest|.*_states\.pt|(custom_checkpoint|dl_state_dict)[\w-]*\.\w+",
 )
 _SYSTEM = _compile(r"(.*/)?(\.[^/]*|__pycache__|__MACOSX|lost\+found|Thumbs\.db|desktop\.ini)(/.*)?", r".*:[^/]*")
@@ -71,6 +72,7 @@ _READ_BY_LOADERS = _compile(
 _BY_HAND = "copy them by hand if the model needs them"
 OTHER_WEIGHTS = Rule("other weights than those in use, or their index or config")
 UNREADABLE = Rule(f"could not be read; {_BY_HAND}", True)
+TRAINING_STATE = Rule("training state")
 TOO_LARGE = Rule(f"weights so large that they may be another copy of the model; {_BY_HAND}", True)
 _UNKNOWN = Rule(f"unknown files, which may hold weights or settings; {_BY_HAND}", True)
 _PRIVATE = Rule("these look like tokens or keys", True)
@@ -79,8 +81,8 @@ _NOT_REGULAR = Rule("not regular files")
 _STAYING = (
     (_compile(re.escape(RECORD)), Rule("the input's own record")),
     (_SYSTEM, Rule("hidden, or kept by the system")),
-    (_TRAINING_STATE, Rule("training state")),
-    (_SAVED_ON_THE_WAY, Rule("training state")),
+    (_TRAINING_STATE, TRAINING_STATE),
+    (_SAVED_ON_THE_WAY, TRAINING_STATE),
     (_OTHER_WEIGHTS, OTHER_WEIGHTS),
     (_OTHER_FORMAT, Rule("the model in another format")),
 )

@@ -11,11 +11,13 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.extra_weights import read_extra_weights
 from weightsmith.formats.file_roles import OTHER_WEIGHTS, TOO_LARGE, UNREADABLE, Rule, SortedFiles
 from weightsmith.formats.output import OutputFile
+from weightsmith.formats.picking import pick
 from weightsmith.formats.record import RECORD, RECORD_KEY, check_record, read_metadata
 from weightsmith.formats.shards import SHARD, WeightFiles
 from weightsmith.history import Note, Origin
-from weightsmith.sidefiles import SideFiles
+from weightsmith.sidefiles import CONFIG, SideFiles
 from weightsmith.storage.source import Folder, parse_json
+from weightsmith.tokenizer.vocabulary import VOCABULARY_FILES
 
 MOST_NAMED = 100  # files of one subfolder that are left out; past it the subfolder is named instead
 ALWAYS_COPIED = 64 << 20  # bytes; larger extra weights are copied up to a third of the model's size
@@ -30,6 +32,8 @@ class Request:
     adapter: bool = False  # which to take from a folder that holds a model and an adapter
     config: SideFiles | None = None  # config and tokenizer, for formats that do not store them
     layout: str | None = None
+    part: str | None = None  # which of several models or adapters that were saved together
+    fills_gaps: bool = False  # whether `config` only supplies what the folder lacks
 
 
 class Format(Protocol):
@@ -55,6 +59,8 @@ def assemble(request: Request, weights: WeightFiles, files: SortedFiles | None, 
         files = SortedFiles()
     if not weights.tensors:
         raise WeightsmithError(f"{label} holds no tensors. It was probably saved before they were gathered.")
+    if request.part:
+        weights = pick(weights, request.part, label, name)
     side_files, left_out = dict(files.side_files), dict(files.left_out)
     for extra in files.extra_weights:
         try:
@@ -69,7 +75,7 @@ def assemble(request: Request, weights: WeightFiles, files: SortedFiles | None, 
     return Checkpoint(
         label,
         weights.tensors,
-        SideFiles(side_files).with_files(request.config or {}),
+        _with_lent_files(SideFiles(side_files), request, kind),
         Origin(
             name, folder.commit, path, weights.sources, side_files, weights.tensors, rules, weights.left_out, record
         ),
@@ -78,6 +84,16 @@ def assemble(request: Request, weights: WeightFiles, files: SortedFiles | None, 
         *read_metadata(record),
         (*weights.notes, *files.notes, *_note_left_out(name, left_out, {*weights.sources, *side_files})),
     )
+
+
+def _with_lent_files(own: SideFiles, request: Request, kind: Kind) -> SideFiles:
+    lent = request.config or SideFiles()
+    if not request.fills_gaps:
+        return own.with_files(lent)
+    if CONFIG in own or kind is not Kind.WEIGHTS:
+        return own
+    has_tokenizer = any(name in own for name in VOCABULARY_FILES)
+    return lent.without([*lent.tokenizer, *lent.templates] if has_tokenizer else ()).with_files(own)
 
 
 def _read_record(folder: Folder, weights: WeightFiles, stands_alone: bool) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
@@ -15,12 +16,13 @@ from weightsmith.formats.quantised.declarations import RECIPE_FILE
 from weightsmith.formats.record import RECORD_KEY, build_record
 from weightsmith.formats.shards import INDEX, find_entry, point_to_subfolders, read_weights, strip_shard_number
 from weightsmith.history import LedgerEntry
+from weightsmith.naming.peft import ADAPTER_CONFIG as ADAPTER_CONFIG
+from weightsmith.naming.peft import ROOT, holds_adapter
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.source import Folder, json_file
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-ADAPTER_CONFIG = "adapter_config.json"
 DIFFUSERS_FILES = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
 LARGEST_VALUE_HEAD = 1 << 20  # bytes
 
@@ -44,16 +46,23 @@ def _read(request: Request) -> Checkpoint:
     value_heads = [name for name in MODEL_FILES if _holds_value_head_of_adapter(folder, name)]
     usual = ADAPTER_FILES + MODEL_FILES if request.adapter or value_heads else MODEL_FILES + ADAPTER_FILES
     entry = request.entry or find_entry(folder, usual + DIFFUSERS_FILES)
-    weights, whole_name = read_weights(folder, entry, read_weights_file), strip_shard_number(entry)
+    weights = read_weights(folder, entry, partial(read_weights_file, wanted=request.part))
+    whole_name = strip_shard_number(entry)
     stands_alone = request.entry is not None and whole_name not in usual + DIFFUSERS_FILES
     is_adapter = (
         whole_name in ADAPTER_FILES
-        or any(name.startswith("base_model.model.") for name in weights.tensors)
+        or any(name.startswith(ROOT) for name in weights.tensors)
         or (ADAPTER_CONFIG in folder.names and CONFIG not in folder.names and not stands_alone)
     )
     also = [ADAPTER_CONFIG, *value_heads] if is_adapter else _list_quantisation_recipe(folder)
+    if ADAPTER_CONFIG in folder.names and holds_adapter(weights.tensors) and not _has_own_code(folder):
+        also.append(ADAPTER_CONFIG)  # it describes the layers that were left inside the model
     files = None if stands_alone else sort_files(folder, weights.sources, also)
     return assemble(request, weights, files, Kind.ADAPTER if is_adapter else Kind.WEIGHTS, "huggingface")
+
+
+def _has_own_code(folder: Folder) -> bool:
+    return CONFIG in folder.names and b'"auto_map"' in folder.file(CONFIG).head(1 << 20)
 
 
 def _list_quantisation_recipe(folder: Folder) -> list[str]:

@@ -14,6 +14,7 @@ from weightsmith.formats.containers.safetensors import SafetensorsFile
 from weightsmith.formats.file_roles import sort_files
 from weightsmith.formats.folders import Request, assemble
 from weightsmith.formats.output import OutputFile
+from weightsmith.formats.paddle_ranks import DEGREE, RANK_FILE, name_joined_file, read_ranks
 from weightsmith.formats.shards import INDEX, find_entry, read_weights, strip_shard_number
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from weightsmith.naming.paddle import ADAPTER_CONFIGS, FORMAT, with_stored_head
@@ -34,7 +35,6 @@ METADATA = {"format": "np"}  # PaddleNLP refuses any other
 
 _FORMAT_TAG = re.compile(rb'"format" *: *"(\w+)"')
 _PADDLE_NAME = re.compile(rb'"(llama|qwen2|mistral|mixtral|gemma)\.(layers|embed_tokens|norm)\.')
-_ONE_RANK = re.compile(r".*\.(tp|pp)\d\d\w*\.pdparams")
 _ADAPTER_TENSOR = re.compile(r".*\.(lora_(A|B|AB)|vera_[ABbd])")
 
 
@@ -72,9 +72,9 @@ def read(request: Request) -> Checkpoint:
     folder = request.folder
     usual = ADAPTER_FILES + MODEL_FILES if request.adapter else MODEL_FILES + ADAPTER_FILES
     entry = request.entry or _find_entry(folder, usual)
-    if _ONE_RANK.fullmatch(entry):
-        raise _make_ranks_error(folder.label, [entry])
-    weights, whole_name = read_weights(folder, entry, _read_file), strip_shard_number(entry)
+    is_split = bool(RANK_FILE.fullmatch(entry))
+    weights = (read_ranks if is_split else read_weights)(folder, entry, _read_file)
+    whole_name = name_joined_file(strip_shard_number(entry))
     if packed := [name for name in weights.tensors if name.endswith(".quant_weight")]:
         raise WeightsmithError(
             f"{folder.label} was saved while PaddleNLP had it quantised: {abridge(packed)}. "
@@ -83,25 +83,20 @@ def read(request: Request) -> Checkpoint:
     is_adapter = whole_name in ADAPTER_FILES or any(map(_ADAPTER_TENSOR.fullmatch, weights.tensors))
     stands_alone = request.entry is not None and whole_name not in usual and not is_adapter
     files = None if stands_alone else sort_files(folder, weights.sources, ADAPTER_CONFIGS if is_adapter else ())
-    return assemble(request, weights, files, Kind.ADAPTER if is_adapter else Kind.WEIGHTS, FORMAT)
+    model = assemble(request, weights, files, Kind.ADAPTER if is_adapter else Kind.WEIGHTS, FORMAT)
+    return replace(model, files=model.files.patch(CONFIG, {DEGREE: 1})) if is_split else model
 
 
 def _find_entry(folder: Folder, usual: tuple[str, ...]) -> str:
     if not any(strip_shard_number(name) in usual for name in folder.names):
-        if ranks := [name for name in folder.names if _ONE_RANK.fullmatch(name) and "/" not in name]:
-            raise _make_ranks_error(folder.label, ranks)
+        ranks = {name_joined_file(name): name for name in folder.names if RANK_FILE.fullmatch(name)}
+        if entry := next((ranks[name] for name in usual if name in ranks), None):
+            return entry
         for config in set(ADAPTER_CONFIGS).intersection(folder.names):
             if not any(name.endswith(pdparams.SUFFIX) for name in folder.names):
                 weights = config.replace("config.json", "model_state.pdparams")
                 raise WeightsmithError(f"{folder.label} has {config} but no {weights}. Copy the whole adapter.")
     return find_entry(folder, usual)
-
-
-def _make_ranks_error(label: str, names: list[str]) -> WeightsmithError:
-    return WeightsmithError(
-        f"{label} holds one file for each parallel rank: {abridge(names)}. "
-        "Save it again in PaddleNLP with `merge_tensor_parallel=True`, or as a unified checkpoint."
-    )
 
 
 def _read_file(source: Source) -> Contents:

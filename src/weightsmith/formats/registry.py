@@ -2,27 +2,46 @@
 
 import importlib
 import os
-from dataclasses import replace
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import cast
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
+from weightsmith.formats.embedded_adapters import as_peft_saves_it
 from weightsmith.formats.extra_weights import warn_of_unusable
 from weightsmith.formats.file_roles import sort_files, to_plain_utf8
 from weightsmith.formats.folders import Format, Request
 from weightsmith.formats.gguf import is_gguf
 from weightsmith.formats.quantised import dequantise
-from weightsmith.history import Origin, list_origins
+from weightsmith.history import TRAINERS_FORMATS, Origin, list_origins
 from weightsmith.naming.matching import without_wrappers
+from weightsmith.naming.prefixes import without_prefix
 from weightsmith.naming.tying import without_shared_head
+from weightsmith.notices import notify
 from weightsmith.sidefiles import CONFIG, TOKENIZER_CONFIG, SideFiles
 from weightsmith.storage.locate import locate
+from weightsmith.storage.source import Folder
 from weightsmith.tokenizer.vocabulary import VOCABULARY_FILES
 
 Location = str | os.PathLike[str]
 
 # Asked in this order; the last takes whatever is left.
-FORMATS = ("delta", "deepspeed", "paddle", "gguf", "huggingface")
+FORMATS = ("delta", "deepspeed", "fsdp", "paddle", "gguf", "huggingface")
+
+_PART = re.compile(r"(?P<path>.+)#(?P<part>\w[\w.-]*)", re.DOTALL)
+
+
+@dataclass
+class _Loan:
+    lender: Checkpoint
+    is_used: bool = False
+
+
+_loan: ContextVar[_Loan | None] = ContextVar("loan", default=None)
 
 
 def import_format(name: str) -> Format:
@@ -38,16 +57,46 @@ def open_stored(
     stream: bool = False,
 ) -> Checkpoint:
     """Open a checkpoint with its names, dtypes and side files exactly as they are stored."""
-    folder, entry = locate(location, stream=stream)
-    lent = None if config is None else open_side_files(config)
-    request = Request(folder, entry, adapter, lent.files if lent else None, layout)
+    folder, entry, part = _locate_part(location, stream)
+    request = Request(folder, entry, adapter, None, layout, part, fills_gaps=config is None)
     format = next(name for name in FORMATS if import_format(name).recognises(request))
-    checkpoint = import_format(format).read(request)
-    checkpoint = replace(checkpoint, history=replace(list_origins(checkpoint.history)[0], format=format))
-    if lent is None:
+    loan = _loan.get() if config is None and format not in ("delta", "gguf") else None  # those describe themselves
+    lent = open_side_files(config) if config is not None else loan.lender if loan else None
+    checkpoint = import_format(format).read(replace(request, config=lent.files if lent else None))
+    origin = replace(list_origins(checkpoint.history)[0], format=format)
+    checkpoint = replace(checkpoint, history=origin)
+    if lent is None or (loan and (CONFIG in origin.side_files_by_name or CONFIG not in checkpoint.files)):
         return checkpoint
-    inputs = {"weights": checkpoint, "config": lent}
-    return checkpoint.with_note(f"config and tokenizer from {lent.name}").with_step("open", {}, inputs)
+    if loan:
+        loan.is_used = True
+    has_its_tokenizer = any(checkpoint.files.get(name) is file for name, file in lent.files.tokenizer.items())
+    text = f"config{' and tokenizer' if has_its_tokenizer else ''} from {lent.name}"
+    return checkpoint.with_note(text).with_step("open", {}, {"weights": checkpoint, "config": lent})
+
+
+@contextmanager
+def lending_config(location: Location | None) -> Iterator[None]:
+    """Give this model's config, and its tokenizer if need be, to each model that is opened without a config."""
+    loan = None if location is None else _Loan(open_side_files(location))
+    if loan and CONFIG not in loan.lender.files:
+        raise WeightsmithError(f"{location} has no {CONFIG}. Give `config` the model that was trained.")
+    token = _loan.set(loan)
+    try:
+        yield
+    finally:
+        _loan.reset(token)
+    if loan and not loan.is_used:
+        notify("--config had no effect, since no model lacked a config")
+
+
+def _locate_part(location: Location, stream: bool) -> tuple[Folder, str | None, str | None]:
+    """Locate `PATH` or `PATH#NAME`. A path that has a `#` in it wins."""
+    try:
+        return *locate(location, stream=stream), None
+    except WeightsmithError:
+        if not (match := _PART.fullmatch(os.fspath(location))):
+            raise
+    return *locate(match["path"], stream=stream), match["part"].strip(".")
 
 
 def open_side_files(location: Location) -> Checkpoint:
@@ -77,4 +126,6 @@ def normalise_checkpoint(stored: Checkpoint) -> Checkpoint:
     checkpoint = without_wrappers(replace(stored, files=to_plain_utf8(stored.files)))
     plain = checkpoint if stored.kind is Kind.ADAPTER else dequantise(checkpoint)
     plain = warn_of_unusable(plain, was_dequantised=plain.tensors.keys() != checkpoint.tensors.keys())
-    return plain if stored.kind is Kind.ADAPTER else without_shared_head(plain)
+    if stored.kind is Kind.ADAPTER:
+        return as_peft_saves_it(plain) if stored.history.first_origin.format in TRAINERS_FORMATS else plain
+    return without_shared_head(without_prefix(plain))

@@ -1,7 +1,7 @@
 """Which files of a folder are the weights, and reading them as one."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath, PureWindowsPath
 
@@ -25,6 +25,16 @@ class WeightFiles:
     metadata: dict[str, str] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # entries of the files, each with its rule
+
+    def leave_out(self, names: Collection[str], rule: str, where: str, warning: bool = False) -> None:
+        self.left_out |= dict.fromkeys(names, rule)
+        if names:
+            self.notes.append(Note(f"ignored in {where} ({rule})", tuple(names), warning))
+
+    def leave_out_the_rest(self, contents: Contents, where: str) -> None:
+        """Account for the entries that are not the model's tensors."""
+        self.leave_out(contents.ignored, "not weights", where)
+        self.leave_out(contents.unread, "these are not plain tensors of the model, but may hold weights", where, True)
 
 
 def strip_shard_number(name: str) -> str:
@@ -61,7 +71,7 @@ def point_to_subfolders(folder: Folder, suffixes: tuple[str, ...] = WEIGHTS_SUFF
 
 
 def _advise(folder: Folder) -> str:
-    if advice := point_to_subfolders(folder, (*WEIGHTS_SUFFIXES, GGUF_SUFFIX)):
+    if advice := point_to_subfolders(folder, (*WEIGHTS_SUFFIXES, GGUF_SUFFIX, ".distcp")):
         return advice
     if foreign := [name for name in folder.names if name.endswith((".onnx", ".h5", ".msgpack"))]:
         return f"weightsmith does not read {abridge(foreign)}; use the model's safetensors release."
@@ -88,14 +98,8 @@ def read_weights(folder: Folder, entry: str, read_file: Callable[[Source], Conte
         weights.tensors |= {key: contents.tensors[key] for key in contents.tensors if weight_map.get(key, name) == name}
         weights.metadata |= contents.metadata
         limits.TENSORS.check(len(weights.tensors), folder.label)
-        for text, names, warning in (
-            ("copies that the index places elsewhere", stale, False),
-            ("not weights", contents.ignored, False),
-            ("these are not plain tensors of the model, but may hold weights", contents.unread, True),
-        ):
-            weights.left_out |= dict.fromkeys(names, text)
-            if names:
-                weights.notes.append(Note(f"ignored in {folder.name}/{name} ({text})", tuple(names), warning))
+        weights.leave_out(stale, "copies that the index places elsewhere", f"{folder.name}/{name}")
+        weights.leave_out_the_rest(contents, f"{folder.name}/{name}")
     if lost := [f"{key} in {name}" for key, name in weight_map.items() if key not in weights.tensors]:
         raise WeightsmithError(
             f"{weights.sources[entry].label} lists tensors that its shards lack: {abridge(lost)}. "

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import abridge, pluralise, refuse
-from weightsmith.history import Note, list_origins
+from weightsmith.history import TRAINERS_FORMATS, Note, list_origins
 from weightsmith.kernels.dtypes import FLOAT32
 from weightsmith.naming.expected import MOST_LAYERS
 from weightsmith.naming.layers import find_position
 from weightsmith.naming.loading import LoadingInfo, predict_loading
+from weightsmith.naming.peft import ROOT
 from weightsmith.naming.roles import find_roles
 from weightsmith.naming.structure import LAYER_COUNTS, Structure
 from weightsmith.naming.tying import TIE_SETTING
@@ -19,7 +20,6 @@ from weightsmith.tensors.stored import zeros
 
 HARDLY_ANY = 0.1  # of a model's parameters
 
-_PEFT_PREFIX = "base_model.model."
 _PEFT_LAYER = ".base_layer."
 _HAS_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
@@ -31,7 +31,7 @@ class Finding(NamedTuple):
 
 def check_result(result: Checkpoint, may_refuse: bool) -> Checkpoint:
     """Refuse a result that transformers cannot load, and note what it would not find."""
-    is_trainers_save = any(origin.format == "deepspeed" for origin in list_origins(result.history))
+    is_trainers_save = any(origin.format in TRAINERS_FORMATS for origin in list_origins(result.history))
     findings = list(list_findings(result, guess=is_trainers_save, is_trainers_save=is_trainers_save))
     if may_refuse:
         refuse(
@@ -48,15 +48,15 @@ def list_findings(model: Checkpoint, guess: bool, is_trainers_save: bool = False
     if not info and CONFIG in model.files:
         yield Finding(Note(f"not checked for missing or misshapen tensors, since {_explain_unchecked(model)}"))
     question = "; was the save made with exclude_frozen_parameters, or under other names?" if is_trainers_save else ""
-    if wrapped := _list_wrapped(model, info, is_trainers_save):
-        yield _warn("these are the names of a model inside a wrapper, such as PEFT's, and not transformers'", wrapped)
-    elif adapted := _list_adapted(model, info):
+    if adapted := _list_adapted(model, info):
         text = "these lie inside an adapter's layers, where transformers does not look for them"
-        way_out = (
-            "Save the adapter alone with PEFT's `save_pretrained`, and merge it with `weightsmith merge-adapter`; "
-            "or call `merge_and_unload()` before saving the model."
-        )
-        yield _warn(text, adapted, "" if is_trainers_save or not info else way_out)  # a trainer leaves nothing else
+        way_out = "Give the model to `weightsmith merge-adapter`, which merges the adapter into the weights around it."
+        if is_trainers_save or not info:  # a trainer leaves nothing else
+            yield _warn(f"{text}; `weightsmith merge-adapter` makes a model of them", adapted)
+        else:
+            yield _warn(text, adapted, way_out)
+    elif wrapped := _list_wrapped(model, info):
+        yield _warn("these are the names of a model inside a wrapper, such as PEFT's, and not transformers'", wrapped)
     elif info and _finds_hardly_any(info):
         found = f"{len(info.loaded):,} of the {len(info.loaded) + len(info.missing_keys):,} parameters"
         text = f"transformers would find {found} of {info.model.model_class}, and make up the rest{question}"
@@ -89,16 +89,11 @@ def _finds_hardly_any(info: LoadingInfo) -> bool:
     return len(info.loaded) < HARDLY_ANY * min(len(info.missing_keys), len(info.unexpected_keys))
 
 
-def _list_wrapped(model: Checkpoint, info: LoadingInfo | None, is_trainers_save: bool) -> list[str]:
+def _list_wrapped(model: Checkpoint, info: LoadingInfo | None) -> list[str]:
     """List the names that would be right without some prefix."""
-    if wrapped := [name for name in model.tensors if name.startswith(_PEFT_PREFIX)]:
+    if wrapped := [name for name in model.tensors if name.startswith(ROOT)]:
         return wrapped
-    if not info:
-        return []
-    # transformers 5 forgives one prefix too many, if it is the base model's. Other loaders do not.
-    prefix = f"{info.model.base_model_prefix}."
-    is_doubled = is_trainers_save and any(name.startswith(prefix * 2) for name in model.tensors)
-    if not (is_doubled or _finds_hardly_any(info)):
+    if not (info and _finds_hardly_any(info)):
         return []
     return [name for name in model.tensors if any(map(info.model.knows, _list_endings(name)))]
 

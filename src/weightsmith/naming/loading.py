@@ -47,7 +47,7 @@ def predict_loading(shapes: Mapping[str, Shape], config: Mapping[str, Any]) -> L
     Return None if the table cannot tell.
     """
     results = []
-    for model in _list_expectations(config):
+    for model in list_expectations(config):
         result = _compare(shapes, model)
         if not (result.missing_keys or result.mismatched_keys):
             return result
@@ -57,7 +57,7 @@ def predict_loading(shapes: Mapping[str, Shape], config: Mapping[str, Any]) -> L
 
 def find_kept_in_float32(names: Collection[str], config: Mapping[str, Any], dtype: DType) -> list[str]:
     """Find the tensors that transformers keeps in float32 when it loads the model in `dtype`."""
-    if not names or dtype not in (FLOAT16, BFLOAT16) or not (model := next(_list_expectations(config), None)):
+    if not names or dtype not in (FLOAT16, BFLOAT16) or not (model := next(list_expectations(config), None)):
         return []
     patterns = [*model.keep_in_fp32_strict, *(model.keep_in_fp32 if dtype == FLOAT16 else ())]
     if not patterns:
@@ -67,7 +67,7 @@ def find_kept_in_float32(names: Collection[str], config: Mapping[str, Any], dtyp
     return list(dict.fromkeys(name for view in views for name in view.names))
 
 
-def _list_expectations(config: Mapping[str, Any]) -> Iterator[Expectation]:
+def list_expectations(config: Mapping[str, Any]) -> Iterator[Expectation]:
     architecture = Architecture(config)
     if config and not (config.get("auto_map") or config.get("quantization_config")):
         for name in [architecture.model_class] if architecture.model_class else architecture.classes.values():

@@ -44,6 +44,13 @@ def rename_tensors(checkpoint: Checkpoint, names: Mapping[str, str], rule: str) 
     return replace(checkpoint, tensors=tensors).with_renaming(rule, changed)
 
 
+def take_out_model(checkpoint: Checkpoint, names: Mapping[str, str], rule: str) -> Checkpoint:
+    """Rename these tensors, and leave out the others, which belong to what was wrapped around them."""
+    inner = rename_tensors(replace(checkpoint, tensors={n: checkpoint.tensors[n] for n in names}), names, rule)
+    outside = [name for name in checkpoint.tensors if name not in names]
+    return inner.with_warning(f"left out of {checkpoint.name}, since they lie outside the model", outside)
+
+
 def find_prefix_change(old: str, new: str) -> PrefixChange | None:
     """Find the change that turns one module's name into another's by only adding, removing or reordering wrappers."""
     before, after = (module.split(".") if module else [] for module in (old, new))

@@ -43,6 +43,18 @@ def require_equal(first: Tensor, copy: Tensor, complaint: str) -> Tensor:
     return Agreed(first.dtype, first.shape, first, copy, complaint)
 
 
+def require_replicas(replicas: Sequence[tuple[str, Tensor]], name: str, where: str) -> Tensor:
+    """Return a tensor of which each of these files should hold the same. They are compared in halves, at any number."""
+    if len(replicas) == 1:
+        return replicas[0][1]
+    first, second = replicas[: len(replicas) // 2], replicas[len(replicas) // 2 :]
+    complaint = (
+        f"In {where}, {name} differs between {first[0][0]} and {second[0][0]}, though every rank should hold the same. "
+        "Either the files are from different saves, or the ranks drifted apart in training."
+    )
+    return require_equal(require_replicas(first, name, where), require_replicas(second, name, where), complaint)
+
+
 def sum_shares(shares: Sequence[Tensor]) -> Tensor:
     return shares[0] if len(shares) == 1 else ShareSum(shares[0].dtype, shares[0].shape, tuple(shares))
 

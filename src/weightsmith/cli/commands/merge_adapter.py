@@ -10,7 +10,7 @@ from weightsmith.cli.saving import Saver, add_save_options
 @add_save_options
 def command(
     saver: Saver,
-    adapters: Annotated[list[str], Argument(metavar="ADAPTER...", help="PEFT or PaddleNLP adapters.")],
+    adapters: Annotated[list[str], Argument(metavar="ADAPTER...", help="Adapters, or checkpoints with one inside.")],
     base: Annotated[str | None, Option(metavar="MODEL", help="By default the one that the adapter names.")] = None,
     weight: Annotated[
         list[float] | None, Option(metavar="W", help="One for each adapter, in order. By default 1.")
@@ -18,6 +18,7 @@ def command(
     output: Annotated[
         str | None, Option("--output", "-o", metavar="OUT", help="By default ADAPTER_merged, for one local adapter.")
     ] = None,
+    alpha: Annotated[float | None, Option(metavar="X", help="LoRA's alpha, where no file stores it.")] = None,
     rename: Annotated[
         list[str] | None,
         Option(metavar="OLD=NEW", help="Replace OLD in the adapter's names to give the base's. Repeatable."),
@@ -50,6 +51,7 @@ def command(
         qlora=qlora,
         ignore_options=ignore_option or (),
         expert_layout=expert_layout,
+        alpha=alpha,
     )
     saver.save(model if to is None else ws.convert(model, to=to), output)
 

@@ -1,8 +1,10 @@
 """Telling what a weights file is from its first bytes; its name says nothing."""
 
+from typing import Any
+
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers import safetensors, torch_file
-from weightsmith.formats.containers.contents import Contents
+from weightsmith.formats.containers.contents import Contents, make_damage_error
 from weightsmith.storage.source import Source
 
 _DOWNLOAD = "Download it with `hf download`, or give weightsmith the Hub id."
@@ -14,13 +16,27 @@ _IMPOSTORS = {
 }
 
 
-def read_weights_file(source: Source) -> Contents:
+def read_weights_file(source: Source, wanted: str | None = None) -> Contents:
     head = source.head(256)
     if head[8:9] == b"{" and head[7] == 0:
         return safetensors.read(source)
-    if head.startswith(torch_file.ZIP_MAGIC) or torch_file.LEGACY_MAGIC in head[:32]:
-        return torch_file.read(source)
+    if _is_torch_file(head):
+        return torch_file.read(source, wanted)
     raise WeightsmithError(f"{source.label} is {describe_impostor(head)}")
+
+
+def load_torch_file(source: Source) -> dict[Any, Any]:
+    """Load the dict that a trainer saved with torch."""
+    head = source.head(256)
+    if not _is_torch_file(head):
+        raise WeightsmithError(f"{source.label} is {describe_impostor(head)}")
+    if not isinstance(contents := torch_file.load(source), dict):
+        raise make_damage_error(source, "it does not hold a dict")
+    return contents
+
+
+def _is_torch_file(head: bytes) -> bool:
+    return head.startswith(torch_file.ZIP_MAGIC) or torch_file.LEGACY_MAGIC in head[:32]
 
 
 def describe_impostor(head: bytes, otherwise: str = "neither a safetensors file nor a torch checkpoint.") -> str:

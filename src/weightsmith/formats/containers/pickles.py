@@ -43,6 +43,17 @@ class Opaque:
     state: Any = field(default=None, repr=False)
     items: list[Any] = field(default_factory=list, repr=False)
 
+    @property
+    def name(self) -> str:
+        """The full name of its class or function."""
+        return self.maker.name if isinstance(self.maker, Global) else ""
+
+    def __getitem__(self, attribute: str) -> Any:
+        """Look up an attribute in the state, which for a class with slots is a pair that has those second."""
+        return (self.state[1] if isinstance(self.state, tuple) else self.state)[attribute]
+
+    __iter__ = None  # which `__getitem__` would otherwise provide
+
 
 @dataclass(frozen=True)
 class Blob:
@@ -51,6 +62,10 @@ class Blob:
     offset: int
     size: int
     is_text: bool
+
+
+class Persistent:
+    """What a caller makes of a reference to data outside the pickle."""
 
 
 Constructors = Mapping[str, Callable[..., Any]]

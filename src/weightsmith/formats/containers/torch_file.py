@@ -1,6 +1,5 @@
 """Files from `torch.save`, in the zip and the legacy container, without torch."""
 
-import re
 import struct
 import zipfile
 from collections.abc import Callable
@@ -9,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from weightsmith import limits
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.containers import pickles
 from weightsmith.formats.containers.contents import (
@@ -19,13 +17,14 @@ from weightsmith.formats.containers.contents import (
     make_damage_error,
     make_length_error,
 )
-from weightsmith.formats.containers.pickles import Blob, Global, Opaque
+from weightsmith.formats.containers.distributed_tensors import Distributed, rebuild_distributed
+from weightsmith.formats.containers.pickles import Global, Opaque
 from weightsmith.formats.containers.safetensors import TAGS
+from weightsmith.formats.containers.state_dicts import take_state_dict
 from weightsmith.kernels.dtypes import DType
 from weightsmith.storage.reader import open_reader
 from weightsmith.storage.source import Source
 from weightsmith.tensors.stored import Stored, count_span, make_strided
-from weightsmith.tensors.tensor import Tensor
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # after the pickle's protocol and frame
@@ -48,53 +47,24 @@ STORAGE_DTYPES = {
     }.items()
 } | {"torch.storage.UntypedStorage": np.dtype("uint8")}
 _NAMED_DTYPES = {f"torch.{dtype.name}": dtype for dtype in TAGS}
-_WRAPPERS = ("state_dict", "model_state_dict", "module", "model")
-_TRAINING_STATE = re.compile(r"optim|schedul|scaler|rng|random|loss|callbacks|loops")
-_GATHER = "They are one rank's shards of distributed tensors. Gather each with `.full_tensor()`, and save again."
 
 
 @dataclass(frozen=True)
-class _Storage:
+class _Storage(pickles.Persistent):
     dtype: DType
     offset: int
     size: int
 
 
-def read(source: Source) -> Contents:
-    """Read the state dict in the file, taken out of any wrapper."""
-    value = load(source)
-    beside: dict[str, Any] = {}
-    for _ in range(limits.PICKLE_NESTING.most):
-        wrapper = isinstance(value, dict) and next((k for k in _WRAPPERS if isinstance(value.get(k), dict)), None)
-        if not wrapper:
-            break
-        beside |= {key: entry for key, entry in value.items() if key != wrapper and isinstance(key, str)}
-        value = value[wrapper]
-    entries = value if isinstance(value, dict) else {None: value}
-    tensors: dict[str, Tensor] = {k: v for k, v in entries.items() if isinstance(k, str) and isinstance(v, Tensor)}
-    limits.TENSORS.check(len(tensors), source.label)
-    others = {key: entry for key, entry in entries.items() if key not in tensors}
-    names = [key for key in others if isinstance(key, str)]
-    inside = list(pickles.walk(others, source))
-    if any(isinstance(inner, Tensor | _Storage) for inner in inside):
-        is_sharded = any(_name_type(inner).startswith("torch.distributed.") for inner in inside)
+def read(source: Source, wanted: str | None = None) -> Contents:
+    """Read the state dict in the file. `wanted` picks one of several."""
+    contents = take_state_dict(load(source), source, wanted)
+    if parts := [name for name, tensor in contents.tensors.items() if isinstance(tensor, Distributed)]:
         raise WeightsmithError(
-            f"{source.label} keeps tensors inside other objects ({abridge(names) or _name_type(value)}), "
-            f"so it is not a plain state dict. {_GATHER if is_sharded else 'Save `model.state_dict()` instead.'}"
+            f"{source.label} holds only one rank's part of {abridge(parts)}. If every rank saved its own file, name "
+            "their folder. Otherwise gather each tensor with `.full_tensor()`, and save again."
         )
-    candidates = {key: entry for key, entry in beside.items() if not _TRAINING_STATE.search(key)}
-    unread = [key for key, entry in candidates.items() if _may_hold(entry, Tensor, source)]
-    unread += [key for key in names if _may_hold(others[key], Opaque | Blob | float, source)]
-    return Contents(tensors, ignored=[key for key in (*beside, *names) if key not in unread], unread=unread)
-
-
-def _may_hold(value: Any, kind: Any, source: Source) -> bool:
-    return any(isinstance(inner, kind) for inner in pickles.walk(value, source))
-
-
-def _name_type(value: Any) -> str:
-    named = isinstance(value, Opaque) and isinstance(value.maker, Global)
-    return str(value.maker.name) if named else type(value).__name__
+    return contents
 
 
 def load(source: Source) -> Any:
@@ -202,7 +172,8 @@ def _unpickle(file: Any, source: Source, locate: Callable[[str, int], tuple[int,
 
     def with_attributes(maker: Global, kind: Any, arguments: Any, attributes: Any) -> Any:
         if kind not in (Global("torch.Tensor"), Global("torch.nn.parameter.Parameter")):
-            return Opaque(kind, arguments, attributes)  # a subclass, whose storage need not hold its values
+            subclass = Opaque(kind, arguments, attributes)  # whose storage need not hold its values
+            return rebuild_distributed(subclass, source) or subclass
         return rebuilders[maker.name](*arguments)
 
     rebuilders: dict[str, Callable[..., Any]] = {

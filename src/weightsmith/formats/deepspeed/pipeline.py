@@ -7,15 +7,16 @@ from pathlib import Path
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, pluralise, refuse
 from weightsmith.formats.deepspeed.layer_files import Layers, read_layers
-from weightsmith.formats.deepspeed.saves import Save, with_rows_stated
+from weightsmith.formats.deepspeed.saves import Save, name_rank_file
 from weightsmith.formats.record import RECORD, check_record, read_metadata
+from weightsmith.formats.trainers import with_rows_stated
 from weightsmith.kernels.dtypes import have_same_bits
 from weightsmith.naming.pipeline_layouts import schema
 from weightsmith.naming.pipeline_layouts.entries import PipelineEntry, check_divisible, find_missing, list_entries
 from weightsmith.naming.tying import TIE_SETTING, may_tie, untie
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.local import LocalFile, open_local_file
-from weightsmith.tensors.replicas import require_equal
+from weightsmith.tensors.replicas import require_equal, require_replicas
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import narrow
 from weightsmith.tokenizer.vocabulary import read_vocabulary
@@ -81,10 +82,10 @@ def _fill_entries(
             filled[entry] = left.pop((entry.layer, key))
     tied = {entry for entry in entries if entry.spec.tied_to and entry.spec.when_tied != "copied" and may_tie(model)}
     empty = [entry for entry in find_missing(entries, filled) if entry not in tied]
-    absent = dict.fromkeys(name for e in empty if e.layer not in layers.indices for name in layers.files(e.layer))
+    unfiled = [entry for entry in empty if entry.layer not in layers.indices and not layers.is_sequential]
     problems = {
-        "lacks files": list(absent),
-        "lacks tensors": [f"{entry.key} in layer {entry.layer}" for entry in empty if entry.layer in layers.indices],
+        "lacks files": list(dict.fromkeys(name for entry in unfiled for name in layers.files(entry.layer))),
+        "lacks tensors": [f"{entry.key} in layer {entry.layer}" for entry in empty if entry not in unfiled],
         "has tensors with no place": [f"{key} in layer {layer}" for layer, key in left],
     }
     if lines := [f"{save.label} {problem}: {abridge(names)}." for problem, names in problems.items() if names]:
@@ -104,7 +105,7 @@ def _check_shapes(model: Checkpoint, layout: schema.Layout, filled: Filled, tp: 
         raise WeightsmithError(
             f"Joined from {pluralise(tp, 'rank')} in the layout {layout.name}, {model.label} has other shapes than its "
             f"{CONFIG} gives: {abridge(wrong)}. Either the config is another model's, or the files of a last rank "
-            f"(layer_*-model_{tp:02}-model_states.pt) are missing."
+            f"(layer_*-model_{tp:02}-model_states.pt, or {name_rank_file(tp)} if there are no layer files) are missing."
         )
 
 
@@ -113,14 +114,7 @@ def _join_shards(save: Save, layers: Layers, entry: PipelineEntry, shards: list[
         if entry.spec.split is not None and entry.spec.split >= len(shards[0].shape):
             raise WeightsmithError(f"In {save.label}, {entry.key} in layer {entry.layer} has too few axes.")
         return entry.join(shards)
-    (tensor, *replicas), (first, *others) = shards, layers.files(entry.layer)
-    for name, replica in zip(others, replicas, strict=True):
-        complaint = (
-            f"In {save.label}, {entry.key} differs between {first} and {name}, though every rank should hold the same. "
-            "Either the files are from different saves, or the ranks drifted apart in training."
-        )
-        tensor = require_equal(tensor, replica, complaint)
-    return [tensor]
+    return [require_replicas(list(zip(layers.files(entry.layer), shards, strict=True)), entry.key, save.label)]
 
 
 def _resolve_tie(save: Save, layers: Layers, model: Checkpoint, entry: PipelineEntry) -> Checkpoint:

@@ -2,31 +2,29 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from weightsmith.checkpoint import Checkpoint, Kind
+from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
-from weightsmith.formats.containers import torch_file
-from weightsmith.formats.containers.contents import make_damage_error
-from weightsmith.formats.containers.detect import describe_impostor
-from weightsmith.formats.file_roles import sort_files
-from weightsmith.formats.folders import Request, assemble
+from weightsmith.formats.containers.detect import load_torch_file
+from weightsmith.formats.folders import Request
 from weightsmith.formats.shards import WeightFiles
-from weightsmith.limits import Limit
+from weightsmith.formats.trainers import assemble_save, has_gathered_weights, make_missing_error
+from weightsmith.limits import RANKS
 from weightsmith.sidefiles import CONFIG
-from weightsmith.storage.local import LocalFolder
-from weightsmith.storage.source import Folder, Source
+from weightsmith.storage.source import Source
 from weightsmith.tensors.tensor import Tensor
 
 LATEST = "latest"
-RANKS = Limit(100_000, "ranks")
 
 LAYER = re.compile(r"layer_(?P<layer>\d{2,5})(-model_(?P<rank>\d{2,3}))?-model_states\.pt")
 MODEL_STATES = re.compile(r"(zero_pp_rank_(?P<data>\d{1,5})_)?mp_rank_(?P<rank>\d{2,5})_model_states\.pt")
 OPTIMIZER_STATES = re.compile(r"(?P<prefix>bf16_)?zero_pp_rank_(?P<data>\d{1,5})_mp_rank_\d{2,5}_optim_states\.pt")
+SEQUENTIAL_KEY = re.compile(r"(module\.)?sequential\.(?P<layer>\d{1,5})\.(?P<key>.+)")
+_NEOX_EMBEDDING = "word_embeddings.weight"
 _ANY = re.compile(r"((?P<tag>[^/]+)/)?(layer_\d|(bf16_)?zero_pp_rank_|mp_rank_|expp_rank_)[^/]*_states\.pt")
-_ORDINARY_WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 
 
 def name_layer_file(layer: int, rank: int | None) -> str:
@@ -40,7 +38,7 @@ def name_rank_file(rank: int) -> str:
 def recognises(request: Request) -> bool:
     """Recognise a save, unless gathered weights lie beside it, since those are what loaders take."""
     names = request.folder.names
-    return not request.entry and any(map(_ANY.fullmatch, names)) and not any(map(_ORDINARY_WEIGHTS.fullmatch, names))
+    return not request.entry and any(map(_ANY.fullmatch, names)) and not has_gathered_weights(request.folder)
 
 
 @dataclass
@@ -51,6 +49,7 @@ class Save:
     tag: str  # empty if the user named the tag's own folder
     names: list[str]
     _used: dict[str, Source] = field(default_factory=dict)
+    _loaded: dict[str, dict[Any, Any]] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -58,7 +57,15 @@ class Save:
 
     @property
     def is_pipeline(self) -> bool:
-        return bool(self.match(LAYER))
+        return bool(self.match(LAYER)) or self.is_sequential
+
+    @cached_property
+    def is_sequential(self) -> bool:
+        """Whether each rank's one file holds a pipeline's layers, as GPT-NeoX saves them without that parallelism."""
+        names = [match[0] for match in self.match(MODEL_STATES) if not match["data"]]
+        module = self.load(names[0]).get("module") if names and not self.match(LAYER) else None
+        keys = [SEQUENTIAL_KEY.fullmatch(str(key)) for key in module] if isinstance(module, dict) else []
+        return all(keys) and any(key and (self.request.layout or key["key"] == _NEOX_EMBEDDING) for key in keys)
 
     def match(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
         return [match for name in self.names if (match := pattern.fullmatch(name))]
@@ -67,36 +74,21 @@ class Save:
         path = f"{self.tag}/{name}" if self.tag else name
         return self._used.setdefault(path, self.request.folder.file(path))
 
-    def load(self, name: str) -> dict[Any, Any]:
-        source = self.source(name)
-        head = source.head(256)
-        if not head.startswith(torch_file.ZIP_MAGIC) and torch_file.LEGACY_MAGIC not in head[:32]:
-            raise WeightsmithError(f"{source.label} is {describe_impostor(head)}")
-        if not isinstance(contents := torch_file.load(source), dict):
-            raise make_damage_error(source, "it does not hold a dict")
-        return contents
+    def require(self, names: list[str]) -> None:
+        if missing := sorted(set(names).difference(self.names)):
+            raise make_missing_error(self.label, missing)
 
-    def make_missing_error(self, names: list[str]) -> WeightsmithError:
-        return WeightsmithError(
-            f"{self.label} lacks {abridge(names)}. If the job ran on several machines, copy in the files of each."
-        )
+    def load(self, name: str) -> dict[Any, Any]:
+        if name not in self._loaded:
+            self._loaded[name] = load_torch_file(self.source(name))
+        return self._loaded[name]
 
     def to_checkpoint(self, tensors: Mapping[str, Tensor]) -> Checkpoint:
-        """Make an ordinary checkpoint, with whatever config and tokenizer lie beside the tag."""
         folder = self.request.folder
         if self.tag and LATEST in folder.names:
             self._used[LATEST] = folder.file(LATEST)
-        files = sort_files(folder, self._used)
-        if not self.tag and (parent := _find_config_folder(folder)):
-            files.side_files |= sort_files(parent).side_files
-        return assemble(self.request, WeightFiles(dict(tensors), self._used), files, Kind.WEIGHTS, "huggingface")
-
-
-def _find_config_folder(folder: Folder) -> Folder | None:
-    """Find the folder above a tag's own, if the config lies there."""
-    if CONFIG not in folder.names and folder.path and (folder.path.parent / LATEST).is_file():
-        return LocalFolder(folder.path.parent)
-    return None
+        is_tag = not self.tag and CONFIG not in folder.names and folder.path and (folder.path.parent / LATEST).is_file()
+        return assemble_save(self.request, WeightFiles(dict(tensors), self._used), (), bool(is_tag))
 
 
 def find_save(request: Request) -> Save:
@@ -124,15 +116,6 @@ def find_save(request: Request) -> Save:
             f"such as DeepSpeed's experts: {abridge(unknown)}."
         )
     return save
-
-
-def with_rows_stated(model: Checkpoint, rows: int) -> Checkpoint:
-    """Raise vocab_size to the saved rows, since the config is often from before training added tokens."""
-    stated = model.files.setting("vocab_size")
-    if not isinstance(stated, int) or stated >= rows:
-        return model
-    text = f"vocab_size is now {rows:,}, as in the save, instead of {stated:,}; check that the tokenizer fits"
-    return replace(model, files=model.files.with_vocab_size(stated, rows)).with_warning(text)
 
 
 def read_count(states: Mapping[Any, Any], key: str, label: str) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
@@ -9,8 +10,10 @@ from weightsmith.errors import WeightsmithError, abridge, pluralise
 from weightsmith.formats.containers.contents import are_counts
 from weightsmith.formats.containers.pickles import Opaque
 from weightsmith.formats.deepspeed import saves
+from weightsmith.formats.trainers import with_rows_stated
 from weightsmith.kernels.dtypes import FLOAT32
-from weightsmith.naming.roles import find_roles
+from weightsmith.limits import RANKS
+from weightsmith.naming.peft import holds_adapter, holds_base, is_adapter_tensor
 from weightsmith.tensors.boxes import Shape
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import cast, concatenate, narrow, reshape
@@ -63,22 +66,29 @@ def _read(save: saves.Save) -> Checkpoint:
     kept = [name for name in tensors if name not in masters and name not in buffers and name not in aliases]
     checkpoint = _to_checkpoint(save, tensors, model, optimizers[0])
     checkpoint = checkpoint.with_note(f"ZeRO master weights joined from {pluralise(len(optimizers), 'rank')}")
-    return checkpoint.with_note("frozen, so kept as they were stored", kept)
+    return checkpoint.with_note("frozen, so kept as they were stored", (n for n in kept if n in checkpoint.tensors))
 
 
 def _to_checkpoint(save: saves.Save, tensors: Mapping[str, Tensor], model: States, optimizer: States) -> Checkpoint:
     if not all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in tensors.items()):
         raise TypeError
-    if save.request.layout and any("sequential" in name.split(".")[:2] for name in tensors):
-        raise WeightsmithError(
-            f"{save.label} holds a pipeline's layers in one file, as GPT-NeoX saves them without pipeline parallelism, "
-            "and a layout applies only to layer_*-model_states.pt files. Use GPT-NeoX's convert_neox_to_hf.py."
-        )
-    checkpoint = saves.with_rows_stated(save.to_checkpoint(tensors), find_roles(tensors).rows)
+    if holds_adapter(tensors) and not holds_base(tensors):
+        return _to_adapter(save, tensors, model)
+    checkpoint = with_rows_stated(save.to_checkpoint(tensors))
     if _read_stage(model, optimizer) in (2, 3) and model.get("frozen_param_shapes", {}) is None:  # always so below 2
         text = "the save was made with exclude_frozen_parameters, so it lacks any tensor that was frozen"
         return checkpoint.with_warning(text)
     return checkpoint
+
+
+def _to_adapter(save: saves.Save, tensors: Mapping[str, Tensor], model: States) -> Checkpoint:
+    """Keep what was trained. Excluding the frozen tensors leaves those behind that had a second name."""
+    trained = {name for shapes in model.get("param_shapes") or () for name in shapes}
+    kept = {*trained, *(model.get("buffer_names") or ())}
+    frozen = [name for name in tensors if trained and name not in kept and not is_adapter_tensor(name)]
+    adapter = save.to_checkpoint(tensors)
+    adapter = replace(adapter, tensors={name: t for name, t in adapter.tensors.items() if name not in frozen})
+    return adapter.with_note("frozen, so no part of the adapter", frozen)
 
 
 def _read_stage(model: States, optimizer: States) -> Any:
@@ -94,8 +104,7 @@ def _name_stage_3_file(rank: int) -> str:
 
 
 def _load_all(save: saves.Save, names: list[str]) -> list[dict[Any, Any]]:
-    if missing := sorted(set(names) - set(save.names)):
-        raise save.make_missing_error(missing)
+    save.require(names)
     return [save.load(name) for name in names]
 
 
@@ -115,7 +124,7 @@ def _load_optimizers(save: saves.Save, model: States) -> list[States]:
     found = save.match(saves.OPTIMIZER_STATES)
     stated = save.load(found[0][0])["optimizer_state_dict"]["partition_count"] if found else model["dp_world_size"]
     ranks = max(stated) if isinstance(stated, list) else stated
-    saves.RANKS.check(ranks, save.label)
+    RANKS.check(ranks, save.label)
     prefix = (found and found[0]["prefix"]) or ""
     names = [f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks)]
     if stale := sorted({match[0] for match in found} - set(names)):

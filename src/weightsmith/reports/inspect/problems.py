@@ -1,14 +1,16 @@
 """What headers and side files can show to be wrong. Each check yields sentences: what it saw, and what follows."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import abridge, pluralise
+from weightsmith.errors import WeightsmithError, abridge, pluralise
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.history import list_origins
 from weightsmith.naming.completeness import Finding, list_findings, needs_head
 from weightsmith.naming.matching import without_wrappers
+from weightsmith.naming.prefixes import without_prefix
 from weightsmith.naming.structure import Structure
 from weightsmith.reports.folding import fold_names
 from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG
@@ -61,11 +63,17 @@ def _check_files(stored: Checkpoint) -> Iterator[str]:
         yield f"There is no {CONFIG}, so transformers cannot load it. `weightsmith convert --config MODEL` adds one."
     if (folder / ADAPTER_CONFIG).exists():
         yield f"{ADAPTER_CONFIG} lies beside the weights, so transformers applies that adapter on top of them."
-    if wrapped := sorted(stored.tensors.keys() - without_wrappers(stored).tensors.keys()):
+    if wrapped := sorted(stored.tensors.keys() - _list_unwrapped(stored)):
         yield (
             f"Names such as {wrapped[0]} have a training wrapper's prefix, which loaders do not expect. "
             "`weightsmith convert` removes it."
         )
+
+
+def _list_unwrapped(stored: Checkpoint) -> Collection[str]:
+    with suppress(WeightsmithError):  # it holds several models, which is reported as the reason that it cannot be used
+        return without_prefix(without_wrappers(stored)).tensors.keys()
+    return stored.tensors.keys()
 
 
 def _check_rows(model: Structure, vocabulary: Vocabulary | None) -> Iterator[str]:
