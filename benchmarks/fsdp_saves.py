@@ -1,4 +1,4 @@
-"""A model as Trainer's sharded FSDP save, written by four real ranks. usage: python -m benchmarks.fsdp_saves MODEL OUT"""
+"""A model as Trainer saves it under FSDP, from four real ranks. usage: python -m benchmarks.fsdp_saves MODEL OUT"""
 
 import os
 import sys

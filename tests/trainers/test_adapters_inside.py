@@ -68,7 +68,7 @@ def test_a_lora_inside_a_model(settings, base):
         peft.LoraConfig(r=2, target_modules=TARGETS, init_lora_weights="pissa"),
         peft.LoraConfig(r=2, target_modules=TARGETS, trainable_token_indices=[3, 5]),
         peft.LoHaConfig(r=2, target_modules=TARGETS),
-        peft.VeraConfig(r=2, target_modules=["q_proj"]),
+        peft.VeraConfig(r=8, target_modules=["o_proj"], d_initial=1.0),
     ],
     ids=["rslora", "pissa", "tokens", "loha", "vera"],
 )

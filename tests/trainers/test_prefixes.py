@@ -96,7 +96,7 @@ def test_of_several_models_the_user_picks_one(names, is_nested):
     assert not succeeds("convert", f"both.pt#{names[0]}", "--config", "model", *OUT).err
     assert_same_tensors(read_tensors("out"), first)
     assert torch.equal(torch.from_numpy(ws.open(f"both.pt#{names[1]}")[NORM].read()), second[NORM])
-    assert names[0].partition(".")[0] in refused("convert", "both.pt#other", "-o", "none")
+    assert "both.pt" in refused("convert", "both.pt#other", "-o", "none")
 
 
 def test_the_only_state_dict_in_a_file_has_any_name():

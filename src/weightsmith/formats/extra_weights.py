@@ -63,7 +63,8 @@ def read_extra_weights(file: Source, whole: bool = True) -> dict[str, Tensor] | 
         contents = read_weights_file(file)
     except WeightsmithError:  # a voice, a codebook or the like, which can still be copied
         return None
-    return contents.tensors if contents.tensors and not (contents.unread or (whole and contents.ignored)) else None
+    would_lose = contents.unread or (whole and (contents.ignored or contents.is_nested))
+    return contents.tensors if contents.tensors and not would_lose else None
 
 
 def can_merge(contents: Sequence[Mapping[str, Tensor]]) -> bool:

@@ -17,6 +17,7 @@ class Contents:
     metadata: dict[str, str] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)  # entries that are not weights
     unread: list[str] = field(default_factory=list)  # entries that are not plain tensors, but may hold weights
+    is_nested: bool = False  # whether the tensors lay inside other dicts
 
 
 def make_damage_error(source: Source, problem: str) -> WeightsmithError:

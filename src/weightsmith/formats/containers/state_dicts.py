@@ -19,7 +19,7 @@ _GATHER = "They are distributed in an unknown way. Gather each with `.full_tenso
 def take_state_dict(value: Any, source: Source, wanted: str | None = None) -> Contents:
     """Take the state dict out of any dicts around it. The keys that `wanted` names stay as a prefix of its names."""
     beside: dict[str, Any] = {}
-    prefix = ""
+    prefix, saved = "", value
     for _ in range(limits.PICKLE_NESTING.most):
         choice = (wanted or "").removeprefix(prefix).partition(".")[0] if prefix != f"{wanted}." else ""
         if not (wrapper := isinstance(value, dict) and _choose_wrapper(value, choice, source)):
@@ -44,7 +44,8 @@ def take_state_dict(value: Any, source: Source, wanted: str | None = None) -> Co
     unread = [key for key, entry in beside.items() if not _is_training_state(key) and _may_hold(entry, Tensor, source)]
     unread += [key for key in names if _may_hold(others[key], Opaque | Blob | float, source)]
     ignored = [key for key in (*beside, *names) if key not in unread]
-    return Contents({prefix + name: tensor for name, tensor in tensors.items()}, ignored=ignored, unread=unread)
+    named = {prefix + name: tensor for name, tensor in tensors.items()}
+    return Contents(named, ignored=ignored, unread=unread, is_nested=value is not saved)
 
 
 def _choose_wrapper(entries: dict[Any, Any], choice: str, source: Source) -> str | None:

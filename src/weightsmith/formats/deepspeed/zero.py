@@ -58,7 +58,8 @@ def _read(save: saves.Save) -> Checkpoint:
     aliases |= shared
     tensors |= {name: tensors[twin] for name, twin in aliases.items() if twin in tensors and name not in masters}
     known = masters.keys() | frozen.keys() | buffers.keys()
-    if empty := [name for name, tensor in tensors.items() if not tensor.size and name not in known]:
+    empty = [name for name, tensor in tensors.items() if not tensor.size and name not in known]
+    if empty and (not _is_adapter(tensors) or any(map(is_adapter_tensor, empty))):
         raise WeightsmithError(
             f"{save.label} has only ZeRO-3's empty placeholders for {abridge(empty)}. "
             "Either they were left out by exclude_frozen_parameters, or the optimizer was not given them."
@@ -72,13 +73,17 @@ def _read(save: saves.Save) -> Checkpoint:
 def _to_checkpoint(save: saves.Save, tensors: Mapping[str, Tensor], model: States, optimizer: States) -> Checkpoint:
     if not all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in tensors.items()):
         raise TypeError
-    if holds_adapter(tensors) and not holds_base(tensors):
+    if _is_adapter(tensors):
         return _to_adapter(save, tensors, model)
     checkpoint = with_rows_stated(save.to_checkpoint(tensors))
     if _read_stage(model, optimizer) in (2, 3) and model.get("frozen_param_shapes", {}) is None:  # always so below 2
         text = "the save was made with exclude_frozen_parameters, so it lacks any tensor that was frozen"
         return checkpoint.with_warning(text)
     return checkpoint
+
+
+def _is_adapter(tensors: Mapping[str, Tensor]) -> bool:
+    return holds_adapter(tensors) and not holds_base(tensors)
 
 
 def _to_adapter(save: saves.Save, tensors: Mapping[str, Tensor], model: States) -> Checkpoint:
