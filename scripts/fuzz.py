@@ -14,10 +14,14 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 with atheris.instrument_imports(include=["weightsmith"]):
     from support.fuzzing import read_everything, samples
 
+    seeds = samples()
+    for data in seeds.values():  # some readers are imported on first use
+        read_everything(data)
+
 corpus = Path(sys.argv[1])
 if not corpus.exists():
     corpus.mkdir(parents=True)
-    for name, data in samples().items():
+    for name, data in seeds.items():
         (corpus / name).write_bytes(data)
 
 atheris.Setup([*sys.argv, "-timeout=10", "-malloc_limit_mb=256"], read_everything)
