@@ -89,11 +89,21 @@ def test_another_type_needs_its_config():
 
 
 @pytest.mark.parametrize("base", [None, "base"])
-def test_what_was_trained_beside_the_adapter_is_kept(base):
-    model = train()
-    model.get_parameter(f"base_model.model.{NORM}").requires_grad_()
+@pytest.mark.parametrize("trained", [NORM, QUERY.replace("0", "1").replace("weight", "base_layer.weight")])
+def test_what_was_trained_beside_the_adapter_is_kept(base, trained):
+    model = train(layers_to_transform=[1])
+    model.get_parameter(f"base_model.model.{trained}").requires_grad_()
     save_inside(shake(model))
-    ws.merge_adapter(base, "inside", alpha=6).save("out")
+    report = ws.merge_adapter(base, "inside", alpha=6).save("out")
+    assert_merged(model)
+    assert bool(report.warnings) == (base is not None and trained != NORM)
+
+
+def test_the_state_dict_of_a_peft_model_with_a_value_head():
+    model = train()
+    torch.save(model.state_dict() | {"v_head.summary.weight": torch.ones(1, 16)}, "save.bin")
+    outcome = succeeds("merge-adapter", "save.bin", "--config", "base", "--alpha", 6, *OUT)
+    assert "outside the model: v_head" in outcome.err and "--config" not in outcome.err
     assert_merged(model)
 
 
@@ -109,12 +119,15 @@ def test_another_base_gets_the_adapter_alone():
 
 
 def test_of_several_adapters_the_user_picks_one():
-    model = train(name="reference")
+    model = train()
     model.add_adapter("trained", peft.LoraConfig(r=3, lora_alpha=4, target_modules=["k_proj", "q_proj"]))
     model.set_adapter("trained")
     save_inside(shake(model))
-    assert "adapters: reference, trained" in refused("merge-adapter", "inside", "--alpha", 4, *OUT)
-    succeeds("merge-adapter", "inside#trained", "--alpha", 4, *OUT)
+    assert "adapters: default, trained" in refused("merge-adapter", "inside", "--alpha", 4, *OUT)
+    model.peft_config["default"].save_pretrained("inside")
+    assert "--alpha" in refused("merge-adapter", "inside#trained", *OUT)
+    model.peft_config["trained"].save_pretrained("inside/trained")
+    assert not succeeds("merge-adapter", "inside#trained", *OUT).err
     assert_merged(model)
 
 

@@ -73,11 +73,11 @@ def test_a_model_that_loads_keeps_its_names_and_all_its_tensors(architecture):
     tensors = write_llama("model")
     write_tensors("model", tensors := tensors | wrap("draft.", tensors))
     edit_json("model/config.json", architectures=[architecture])
-    succeeds("convert", "model", *OUT)
+    assert "PATH#draft" in succeeds("convert", "model", *OUT).err
     assert_same_tensors(read_tensors("out"), tensors)
 
 
-@pytest.mark.parametrize("names", [("policy", "value_model"), ("model", "ref_model"), ("pair.actor", "pair.critic")])
+@pytest.mark.parametrize("names", [("best_loss", "value"), ("model", "ref_model"), ("pair.actor", "pair.critic")])
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_of_several_models_the_user_picks_one(names, is_nested):
     first, second = (write_llama("model", seed) for seed in (1, 2))
@@ -111,3 +111,12 @@ def test_a_path_with_a_hash_in_it_is_a_path():
     Path("run").mkdir()
     succeeds("convert", "run#1", *OUT)
     assert_same_tensors(read_tensors("out"), tensors)
+
+
+@pytest.mark.parametrize(
+    ("saved", "named"), [({"extra": {"score.weight": torch.ones(3, 16)}}, "score.weight"), ({"layers": 3}, "layers.2")]
+)
+def test_a_config_that_would_ignore_part_of_the_weights(saved, named):
+    write_llama("model", tied=True)
+    torch.save(write_llama("trained", tied=True, **saved), "save.pt")
+    assert named in succeeds("convert", "save.pt", "--config", "model", *OUT).err

@@ -181,6 +181,7 @@ def test_verl_states_alpha_in_a_file_of_its_own(runs, has_mergers_config):
     if has_mergers_config:
         Path("save/actor/lora_adapter").mkdir()
         edit_json(shutil.copy(runs / "lora/adapter_config.json", "save/actor/lora_adapter"), lora_alpha=0)
+    assert "has an alpha of 5" in refused("merge-adapter", "save", "--alpha", 50, *OUT)
     assert not succeeds("merge-adapter", "save", *OUT).err
     assert_logits(runs, load_model("out"))
     assert set(os.listdir("out")) == {*os.listdir(runs / "model"), "weightsmith.json"}

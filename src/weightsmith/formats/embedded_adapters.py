@@ -15,6 +15,7 @@ from weightsmith.naming.matching import rename_tensors, take_out_model
 from weightsmith.naming.peft import ADAPTER_CONFIG, FROZEN, LORA_TENSOR, ROOT
 
 VERL_SETTINGS = "lora_train_meta.json"
+_FUSED_EXPERTS = re.compile(r"\.(experts|base_layer)$")
 _PEFT_MODEL = "base_model."  # what all of a PeftModel's names start with
 
 
@@ -28,6 +29,8 @@ def separate_adapter(save: Checkpoint, alpha: float | None) -> Separated:
     """Return the adapter as PEFT would have saved it, and its base. An ordinary adapter is returned as it is."""
     if alpha is not None and not (math.isfinite(alpha) and alpha > 0):
         raise WeightsmithError(f"`alpha` is a positive number, not {alpha:g}.")
+    if alpha and (stated := _read_verls_alpha(save)) not in (None, alpha):
+        raise _make_alpha_error(save, stated)
     is_ordinary = save.kind is Kind.ADAPTER and ADAPTER_CONFIG in save.files
     if is_ordinary or save.format != "huggingface" or not peft.holds_adapter(save.tensors):
         return Separated(_with_alpha(save.expect(Kind.ADAPTER), alpha))
@@ -38,7 +41,7 @@ def separate_adapter(save: Checkpoint, alpha: float | None) -> Separated:
     if ADAPTER_CONFIG not in save.files and (alpha := alpha or _read_verls_alpha(save)) is None:
         raise WeightsmithError(
             f"{save.label} has no {ADAPTER_CONFIG}, and no other file stores LoRA's alpha, which gives the scale of "
-            f"the update. Put the training run's {ADAPTER_CONFIG} in its folder, or give the value with `alpha`."
+            f"the update. Name a folder with the training run's {ADAPTER_CONFIG} in it, or give the value with `alpha`."
         )
     adapter = _with_alpha(as_peft_saves_it(adapter, alpha), alpha)
     if not has_base:
@@ -85,8 +88,9 @@ def _without_outer_prefix(save: Checkpoint) -> Checkpoint:
     prefixes = list(dict.fromkeys(name.partition(ROOT)[0] for name in inside))
     if len(prefixes) > 1:
         raise make_choice_error(save.label, "models", [prefix.rstrip(".") or "base_model" for prefix in prefixes])
-    if not (prefix := "".join(prefixes)):
+    if not prefixes:
         return save
+    (prefix,) = prefixes
     names = {name: name.removeprefix(prefix) for name in save.tensors if name.startswith(prefix + _PEFT_MODEL)}
     return take_out_model(save, names, f"the prefix {prefix} removed in {save.name}")
 
@@ -101,11 +105,15 @@ def _with_alpha(adapter: Checkpoint, alpha: float | None) -> Checkpoint:
     if alpha is None or alpha == stated:
         return adapter
     if stated != 0:
-        raise WeightsmithError(
-            f"`alpha` is for a LoRA whose files do not give its scale, and {adapter.label} "
-            f"{'is none' if stated is None else f'has an alpha of {stated}'}. To scale an adapter, give `weights`."
-        )
+        raise _make_alpha_error(adapter, stated)
     return replace(adapter, files=adapter.files.patch(ADAPTER_CONFIG, {"lora_alpha": alpha}))
+
+
+def _make_alpha_error(adapter: Checkpoint, stated: object) -> WeightsmithError:
+    return WeightsmithError(
+        f"`alpha` is for a LoRA whose files do not give its scale, and {adapter.label} "
+        f"{'is none' if stated is None else f'has an alpha of {stated}'}. To scale an adapter, give `weights`."
+    )
 
 
 def _describe_lora(adapter: Checkpoint, alpha: float | None) -> Mapping[str, Any]:
@@ -115,10 +123,12 @@ def _describe_lora(adapter: Checkpoint, alpha: float | None) -> Mapping[str, Any
     downs = {m["module"]: tensors[name].shape for name, m in parts.items() if m["part"].endswith("_A")}
     copies = [name for name in tensors if ".modules_to_save." in name]
     is_other_type = any(peft.is_adapter_tensor(name) and name not in parts and name not in copies for name in tensors)
-    if not downs or not all(downs.values()) or is_other_type or any(m["part"] == "lora_E" for m in parts.values()):
+    is_other_type |= any(match["part"] == "lora_E" for match in parts.values())
+    has_experts = any(_FUSED_EXPERTS.search(module) for module in downs)  # whose ranks and order no shape tells
+    if not downs or not all(downs.values()) or is_other_type or has_experts:
         raise WeightsmithError(
-            f"{adapter.label} has no {ADAPTER_CONFIG}, and its tensors are not just those of a LoRA, so alpha is not "
-            f"enough. Put the training run's {ADAPTER_CONFIG} in its folder."
+            f"{adapter.label} has no {ADAPTER_CONFIG}, and its tensors are not just those of a plain LoRA, so alpha "
+            f"is not enough. Put the training run's {ADAPTER_CONFIG} in its folder."
         )
     saved = [name.partition(".modules_to_save.")[0] for name in copies]
     if not peft.list_adapter_names(tensors):  # in PEFT's files, nothing marks them

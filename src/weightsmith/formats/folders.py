@@ -11,10 +11,11 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.extra_weights import read_extra_weights
 from weightsmith.formats.file_roles import OTHER_WEIGHTS, TOO_LARGE, UNREADABLE, Rule, SortedFiles
 from weightsmith.formats.output import OutputFile
-from weightsmith.formats.picking import pick
+from weightsmith.formats.picking import pick, with_config_of_adapter
 from weightsmith.formats.record import RECORD, RECORD_KEY, check_record, read_metadata
 from weightsmith.formats.shards import SHARD, WeightFiles
 from weightsmith.history import Note, Origin
+from weightsmith.naming.peft import holds_base
 from weightsmith.sidefiles import CONFIG, SideFiles
 from weightsmith.storage.source import Folder, parse_json
 from weightsmith.tokenizer.vocabulary import VOCABULARY_FILES
@@ -59,8 +60,8 @@ def assemble(request: Request, weights: WeightFiles, files: SortedFiles | None, 
         files = SortedFiles()
     if not weights.tensors:
         raise WeightsmithError(f"{label} holds no tensors. It was probably saved before they were gathered.")
-    if request.part:
-        weights = pick(weights, request.part, label, name)
+    saved, weights = weights, pick(weights, request.part, label, name) if request.part else weights
+    files = with_config_of_adapter(files, folder, saved, weights)
     side_files, left_out = dict(files.side_files), dict(files.left_out)
     for extra in files.extra_weights:
         try:
@@ -75,7 +76,7 @@ def assemble(request: Request, weights: WeightFiles, files: SortedFiles | None, 
     return Checkpoint(
         label,
         weights.tensors,
-        _with_lent_files(SideFiles(side_files), request, kind),
+        _with_lent_files(SideFiles(side_files), request, kind is Kind.WEIGHTS or holds_base(weights.tensors)),
         Origin(
             name, folder.commit, path, weights.sources, side_files, weights.tensors, rules, weights.left_out, record
         ),
@@ -86,11 +87,11 @@ def assemble(request: Request, weights: WeightFiles, files: SortedFiles | None, 
     )
 
 
-def _with_lent_files(own: SideFiles, request: Request, kind: Kind) -> SideFiles:
+def _with_lent_files(own: SideFiles, request: Request, is_model: bool) -> SideFiles:
     lent = request.config or SideFiles()
     if not request.fills_gaps:
         return own.with_files(lent)
-    if CONFIG in own or kind is not Kind.WEIGHTS:
+    if CONFIG in own or not is_model:
         return own
     has_tokenizer = any(name in own for name in VOCABULARY_FILES)
     return lent.without([*lent.tokenizer, *lent.templates] if has_tokenizer else ()).with_files(own)

@@ -24,6 +24,7 @@ from weightsmith.storage.source import Folder, json_file
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 DIFFUSERS_FILES = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
+GATHERED_BY_FSDP = "pytorch_model_fsdp.bin"
 LARGEST_VALUE_HEAD = 1 << 20  # bytes
 
 
@@ -48,7 +49,7 @@ def _read(request: Request) -> Checkpoint:
     entry = request.entry or find_entry(folder, usual + DIFFUSERS_FILES)
     weights = read_weights(folder, entry, partial(read_weights_file, wanted=request.part))
     whole_name = strip_shard_number(entry)
-    stands_alone = request.entry is not None and whole_name not in usual + DIFFUSERS_FILES
+    stands_alone = request.entry is not None and whole_name not in (*usual, *DIFFUSERS_FILES, GATHERED_BY_FSDP)
     is_adapter = (
         whole_name in ADAPTER_FILES
         or any(name.startswith(ROOT) for name in weights.tensors)

@@ -4,9 +4,11 @@ from collections import Counter
 from dataclasses import replace
 
 from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.formats.file_roles import OTHER_WEIGHTS, SortedFiles
 from weightsmith.formats.shards import WeightFiles
 from weightsmith.history import Note
-from weightsmith.naming.peft import find_adapter_name, list_adapter_names
+from weightsmith.naming.peft import ADAPTER_CONFIG, find_adapter_name, holds_adapter, list_adapter_names
+from weightsmith.storage.source import Folder
 
 
 def pick(weights: WeightFiles, part: str, label: str, name: str) -> WeightFiles:
@@ -23,3 +25,16 @@ def pick(weights: WeightFiles, part: str, label: str, name: str) -> WeightFiles:
     picked.notes.append(Note(f"{part} was picked from {name}"))
     picked.leave_out([stored for stored in weights.tensors if stored not in kept], f"not part of {part}", name)
     return picked
+
+
+def with_config_of_adapter(files: SortedFiles, folder: Folder, saved: WeightFiles, kept: WeightFiles) -> SortedFiles:
+    """PEFT writes the config of the adapter called "default" at the top, and each other one's in a subfolder."""
+    names = list_adapter_names(kept.tensors) if holds_adapter(kept.tensors) else []
+    if len(names) != 1 or names == ["default"]:
+        return files
+    side_files, left_out, own = dict(files.side_files), dict(files.left_out), f"{names[0]}/{ADAPTER_CONFIG}"
+    if (own in left_out or "default" in list_adapter_names(saved.tensors)) and side_files.pop(ADAPTER_CONFIG, None):
+        left_out[ADAPTER_CONFIG] = OTHER_WEIGHTS
+    if left_out.pop(own, None):
+        side_files[ADAPTER_CONFIG] = folder.file(own)
+    return replace(files, side_files=side_files, left_out=left_out)

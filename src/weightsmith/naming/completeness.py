@@ -1,12 +1,13 @@
 """The check of a model against its own architecture, for every result before it is written and for `inspect`."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import abridge, pluralise, refuse
-from weightsmith.history import TRAINERS_FORMATS, Note, list_origins
+from weightsmith.history import TRAINERS_FORMATS, Note, Step, list_origins, walk_history
 from weightsmith.kernels.dtypes import FLOAT32
 from weightsmith.naming.expected import MOST_LAYERS
 from weightsmith.naming.layers import find_position
@@ -21,6 +22,7 @@ from weightsmith.tensors.stored import zeros
 HARDLY_ANY = 0.1  # of a model's parameters
 
 _PEFT_LAYER = ".base_layer."
+_OTHER_HEAD = re.compile(r"(score|classifier|qa_outputs)\.")
 _HAS_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -33,6 +35,8 @@ def check_result(result: Checkpoint, may_refuse: bool) -> Checkpoint:
     """Refuse a result that transformers cannot load, and note what it would not find."""
     is_trainers_save = any(origin.format in TRAINERS_FORMATS for origin in list_origins(result.history))
     findings = list(list_findings(result, guess=is_trainers_save, is_trainers_save=is_trainers_save))
+    if any(isinstance(step, Step) and step.operation == "open" for step in walk_history(result.history)):
+        findings += _compare_with_lent_config(Structure(result))
     if may_refuse:
         refuse(
             f"In the result, {note.text}:\n  {abridge(note.names)}\n{way_out}" for note, way_out in findings if way_out
@@ -70,6 +74,22 @@ def list_findings(model: Checkpoint, guess: bool, is_trainers_save: bool = False
             yield _describe_mismatches(Structure(model), info)
     elif guess and (gaps := "; ".join(_guess_gaps(Structure(model)))):
         yield _warn(gaps + question, ())
+
+
+def _compare_with_lent_config(model: Structure) -> Iterator[Finding]:
+    """Look for the signs that --config named a model other than the one that was trained."""
+    heads = [name for name in model.tensors if _OTHER_HEAD.match(name)]
+    if heads and needs_head(model):
+        text = (
+            f"the config is of a {model.architecture.model_class}, which ignores these; for a classifier or a reward "
+            "model, give --config a folder with that model's own config"
+        )
+        yield _warn(text, heads)
+    stack = model.find_main_stack()
+    if stack and not model.files.setting("num_nextn_predict_layers"):
+        extra = [f"{stack}.{layer}" for layer in model.stacks[stack] if layer >= model.depths[stack]]
+        if extra:
+            yield _warn("the config has fewer layers than the weights, so loaders ignore these", extra)
 
 
 def _warn(text: str, names: Iterable[str], way_out: str = "") -> Finding:

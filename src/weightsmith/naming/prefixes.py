@@ -40,13 +40,25 @@ def without_prefix(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     sample = {name: t.shape for name, t in tensors.items() if not (place := find_position(name)) or place.layer == 0}
     if not (best := _find_wrapper(sample, model, config, checkpoint.label)):
-        return checkpoint
+        return _warn_of_second_model(checkpoint, sample, model)
     around = best.old[:-1].rpartition(".")[0] + "."  # a head may lie beside a bare model
     names = {name: name.removeprefix(around) for name in tensors if best.new and model.knows(name.removeprefix(around))}
     names |= {name: best.new + name.removeprefix(best.old) for name in tensors if name.startswith(best.old)}
     change = f"replaced by {best.new}" if best.new else "removed"
     rule = f"the prefix {best.old} {change} in {checkpoint.name}, to match {model.model_class}"
     return take_out_model(checkpoint, names, rule)
+
+
+def _warn_of_second_model(checkpoint: Checkpoint, sample: Shapes, model: Expectation) -> Checkpoint:
+    """Point out a model under a prefix, such as a moving average, beside the one that transformers would load."""
+    config = checkpoint.files.config
+    info = predict_loading(sample, config)
+    unused = {name: sample[name] for name in info.unexpected_keys} if info else {}
+    other = _find_best(unused, f"{model.base_model_prefix}.", config) if 3 * len(unused) > len(sample) else None
+    if not other or 2 * other.loaded < len(sample) - len(unused):
+        return checkpoint
+    text = f"{checkpoint.name} holds a second model, which is kept and which loaders ignore; to take that one, name"
+    return checkpoint.with_warning(text, [f"PATH#{other.old[:-1]}"])
 
 
 def _find_wrapper(sample: Shapes, model: Expectation, config: Mapping[str, Any], label: str) -> _Match | None:

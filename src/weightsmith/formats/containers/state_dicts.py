@@ -29,7 +29,7 @@ def take_state_dict(value: Any, source: Source, wanted: str | None = None) -> Co
         prefix += f"{wrapper}." if wrapper == choice else ""
         value = value[wrapper]
     entries: dict[Any, Any] = value if isinstance(value, dict) else {None: value}
-    beside |= {key: entry for key, entry in entries.items() if isinstance(entry, dict) and _is_training_state(key)}
+    beside |= {key: entry for key, entry in entries.items() if isinstance(entry, dict) and _is_state(key, entry)}
     tensors: dict[str, Tensor] = {k: v for k, v in entries.items() if isinstance(k, str) and isinstance(v, Tensor)}
     limits.TENSORS.check(len(tensors), source.label)
     others = {key: entry for key, entry in entries.items() if key not in tensors and beside.get(key, ...) is not entry}
@@ -41,7 +41,7 @@ def take_state_dict(value: Any, source: Source, wanted: str | None = None) -> Co
             f"{source.label} keeps tensors inside other objects ({abridge(names) or _name_type(value)}), "
             f"so it is not a plain state dict. {_GATHER if is_sharded else 'Save `model.state_dict()` instead.'}"
         )
-    unread = [key for key, entry in beside.items() if not _is_training_state(key) and _may_hold(entry, Tensor, source)]
+    unread = [key for key, entry in beside.items() if not _is_state(key, entry) and _may_hold(entry, Tensor, source)]
     unread += [key for key in names if _may_hold(others[key], Opaque | Blob | float, source)]
     ignored = [key for key in (*beside, *names) if key not in unread]
     named = {prefix + name: tensor for name, tensor in tensors.items()}
@@ -55,7 +55,7 @@ def _choose_wrapper(entries: dict[Any, Any], choice: str, source: Source) -> str
     if any(isinstance(entry, Tensor) and entry.shape for entry in entries.values()):  # more than a step counter
         return None
     nested = {key: entry for key, entry in entries.items() if isinstance(key, str) and isinstance(entry, dict)}
-    candidates = {key: entry for key, entry in nested.items() if not _is_training_state(key)}
+    candidates = {key: entry for key, entry in nested.items() if not _is_state(key, entry)}
     limits.MODELS.check(len(candidates), source.label)
     models = [key for key, entry in candidates.items() if _may_hold(entry, Tensor, source)]
     if len(models) > 1:
@@ -63,8 +63,11 @@ def _choose_wrapper(entries: dict[Any, Any], choice: str, source: Source) -> str
     return models[0] if models else None
 
 
-def _is_training_state(key: Any) -> bool:
-    return isinstance(key, str) and bool(_TRAINING_STATE.search(key))
+def _is_state(key: Any, entry: Any) -> bool:
+    """Tell training state from a model with a name such as `best_loss_model`."""
+    names = (name for name in entry if isinstance(name, str)) if isinstance(entry, dict) else ()
+    has_layers = any(name.endswith(".weight") and isinstance(entry[name], Tensor) for name in names)
+    return isinstance(key, str) and bool(_TRAINING_STATE.search(key)) and not has_layers
 
 
 def _may_hold(value: Any, kind: Any, source: Source) -> bool:

@@ -25,24 +25,26 @@ def fit_to_base(save: Separated, base: Checkpoint) -> Checkpoint:
     structure = Structure(base)
     loaded = structure.loaded_tensors
     theirs = loaded | {n: view.gather(loaded) for n, view in structure.parameters.items() if not view.unsupported}
-    probe = next((name for name in own.tensors if name in save.frozen and name in theirs and ".0." in name), None)
-    if not probe or not _start_alike(own.tensors[probe], theirs[probe]):
+    shared = [name for name in own.tensors if name in theirs]
+    if sum(_start_alike(own.tensors[name], theirs[name]) for name in shared) <= len(shared) / 2:
         text = (
             f"the weights saved with {adapter.name} are not those of {base.name}, so only the adapter was taken; "
             "for the model as it was trained, give --config in place of --base"
         )
         return adapter.with_warning(text, own.tensors)
-    adapter = _starting_from_its_base(adapter)
-    trained = {
+    changed = {
         name: tensor
         for name, tensor in own.tensors.items()
-        if name not in save.frozen and not is_stale_buffer(name, tensor) and not _are_alike(tensor, theirs.get(name))
+        if not (is_stale_buffer(name, tensor) or _are_alike(tensor, theirs.get(name)))
     }
-    tensors = {**{ROOT + name: tensor for name, tensor in trained.items()}, **adapter.tensors}
+    # Training changes no matrix under an adapter, so there the base may well be another than the user thinks.
+    matrices = [name for name, tensor in changed.items() if name in save.frozen and len(tensor.shape) > 1]
+    tensors = {**{ROOT + name: tensor for name, tensor in changed.items()}, **adapter.tensors}
     return (
-        replace(adapter, tensors=tensors)
-        .with_note(f"the same in {adapter.name} as in the base", (name for name in own.tensors if name not in trained))
-        .with_note(f"trained beside the adapter, so taken from {adapter.name}", trained)
+        replace(_starting_from_its_base(adapter), tensors=tensors)
+        .with_note(f"the same in {adapter.name} as in the base", (name for name in own.tensors if name not in changed))
+        .with_note(f"trained beside the adapter, so taken from {adapter.name}", sorted(changed.keys() - matrices))
+        .with_warning(f"training started from other values than in {base.name}, so taken from {adapter.name}", matrices)
     )
 
 
@@ -59,7 +61,7 @@ def _are_alike(saved: Tensor, original: Tensor | None) -> bool:
 
 
 def _start_alike(saved: Tensor, original: Tensor) -> bool:
-    if saved.shape != original.shape:
+    if saved.shape != original.shape or not saved.size:
         return False
     tile = next(saved.tiles())
     return have_same_bits(saved.read(tile), original.read(tile, saved.dtype))
