@@ -1,5 +1,7 @@
 """Every type and option: the merged model, loaded by transformers, gives the logits of PEFT's unmerged one."""
 
+import re
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -13,6 +15,8 @@ from support.architectures import KINDS, saved, verdict
 from support.cli import refused, succeeds
 from support.devices import DEVICES
 from support.models import HEAD, edit_json, load_model, read_json, read_tensors, reshard, write_llama
+from support.tuners import CASES, configure, run_butterflies_on_cpu
+from weightsmith.operations.adapters.peft.tuners import REFUSED, TUNERS
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -52,12 +56,49 @@ LYCORIS = {
     "lokr tucker": lambda targets: LoKrConfig(r=1, alpha=7, target_modules=targets, use_effective_conv2d=True),
 }
 CONVOLUTION = ANY_LAYER | LYCORIS | {"ia3": LINEAR["ia3"]}
+CONVOLUTION |= {name: partial(configure, name) for name in ("OFT", "BOFT", "HRA", "HIRA")}
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", LINEAR | LYCORIS)
 def test_linear_layers(name, device):
     assert_contract(llama(), (LINEAR | LYCORIS)[name](SOME), device=device)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_further_types(name, monkeypatch):
+    """Attention has biases and the MLP has none. The layers are square, wide and tall."""
+    run_butterflies_on_cpu(monkeypatch)
+    model = saved("llama", attention_bias=True, num_key_value_heads=2, tie_word_embeddings=True)
+    assert_contract(model, configure(name, [*SOME, "up_proj"]), quietly=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("DEFT", "GRALORA hybrid", "HIRA", "VBLORA", "PVERA unsaved", "RANDLORA", "TINYLORA unsaved", "UNILORA"),
+        *("FOURIERFT", "WAVEFT db3", "FROD"),
+    ],
+)
+def test_further_types_on_layers_that_are_stored_transposed(name):
+    config = configure(name, ["c_attn", "c_proj", "c_fc"])
+    config.fan_in_fan_out = True
+    assert_contract(saved("gpt2"), config)
+
+
+@pytest.mark.parametrize("name", ["OFT", "HIRA", "TINYLORA"])
+def test_further_types_on_embeddings(name):
+    assert not assert_contract(llama(tied=True), configure(name, ["embed_tokens", "q_proj"])).config.tie_word_embeddings
+
+
+def test_every_type_of_peft_is_tested_or_refused_and_is_in_the_docs():
+    tested = {build(SOME).peft_type.value for build in (LINEAR | LYCORIS).values()} | {n.split()[0] for n in CASES}
+    assert tested == TUNERS.keys() and tested.isdisjoint(REFUSED)
+    assert tested | REFUSED.keys() == {kind.value for kind in peft.PeftType}
+    page = (Path(__file__).parents[2] / "docs/adapter-types.md").read_text(encoding="utf-8")
+    sections = dict(re.findall(r"^## (.*)\n((?:(?!## ).*\n)*)", page, re.MULTILINE))
+    for heading, types in (("Types that merge", tested), ("Types that are refused", REFUSED.keys())):
+        assert set(re.findall(r"`([A-Z][A-Z0-9_]+)`", sections[heading])) == types
 
 
 @pytest.mark.parametrize("name", LINEAR)
@@ -74,7 +115,8 @@ def test_a_flag_that_the_last_layer_left_is_not_believed():
 
 
 @pytest.mark.parametrize("name", CONVOLUTION)
-def test_convolutions(name):
+def test_convolutions(name, monkeypatch):
+    run_butterflies_on_cpu(monkeypatch)
     kind = "AutoModel"
     config = transformers.ConvNextConfig(num_stages=2, hidden_sizes=[12, 24], depths=[1, 1], patch_size=2)
     transformers.ConvNextModel(config).save_pretrained("base")

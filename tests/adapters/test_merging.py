@@ -245,7 +245,8 @@ def test_an_empty_adapter_and_an_idle_one_among_others():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"peft_type": "OFT"}, "merge_and_unload"),
+        ({"peft_type": "OFT"}, "before 0.16"),
+        ({"peft_type": "FROM_THE_FUTURE"}, "merge_and_unload"),
         ({"peft_type": "PREFIX_TUNING"}, "keep it unmerged"),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "passthrough"),

@@ -37,8 +37,9 @@ def outputs(model, inputs=None):
     return result.logits if "logits" in result else result[0]
 
 
-def merged(kind="AutoModelForCausalLM", adapter="adapter", base="base", device="cpu", **options):
-    ws.merge_adapter(base, adapter, **options).save("merged", sync=False, overwrite=True, device=device)
+def merged(kind="AutoModelForCausalLM", adapter="adapter", base="base", device="cpu", quietly=False, **options):
+    report = ws.merge_adapter(base, adapter, **options).save("merged", sync=False, overwrite=True, device=device)
+    assert not (quietly and report.warnings)
     return load_model("merged", kind)
 
 
@@ -50,12 +51,12 @@ def relative_error(actual, expected, before=None):
     return float((actual - expected).norm() / effect.norm())
 
 
-def assert_contract(model, config, kind="AutoModelForCausalLM", inputs=None, device="cpu", **saving):
+def assert_contract(model, config, kind="AutoModelForCausalLM", inputs=None, device="cpu", quietly=False, **saving):
     """`model` was loaded from the folder `base`. Returns the merged model."""
     before = outputs(model.eval(), inputs)
     model = adapted(model, config)
     model.save_pretrained("adapter", **saving)
-    result = merged(kind, device=device)
+    result = merged(kind, device=device, quietly=quietly)
     assert relative_error(outputs(result, inputs), outputs(model, inputs), before) < TOLERANCE
     return result
 

@@ -15,7 +15,7 @@ from weightsmith.kernels.dtypes import FLOAT64, Array, DType
 from weightsmith.tensors.boxes import Box, Grid, Shape, c_strides, extent, shift_box, split_into_tiles
 from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.graph import Node, Reduction, Statistic
-from weightsmith.tensors.statistics import Broadcast
+from weightsmith.tensors.statistics import Broadcast, Loaded
 from weightsmith.tensors.tensor import TILE, Computed, Tensor, choose_working_dtype
 
 
@@ -171,3 +171,14 @@ def map_rows(function: Callable[..., Array], *arguments: Any) -> Tensor:
 
 def derive(function: Callable[..., Any], *arguments: Any) -> Derived:
     return Derived(Call(function, arguments))
+
+
+def derive_from_whole(function: Callable[..., Any], *arguments: Any) -> Derived:
+    """Call a function once, on the whole of each tensor among the arguments. They should be small."""
+    return derive(function, *(Loaded(value) if isinstance(value, Tensor) else value for value in arguments))
+
+
+def map_whole(function: Callable[..., Array], shape: Shape, *arguments: Any) -> Tensor:
+    """Return the result of `derive_from_whole` as a tensor of this shape."""
+    dtype = choose_working_dtype(*(value.precision for value in arguments if isinstance(value, Tensor)))
+    return Broadcast(dtype, shape, derive_from_whole(function, *arguments))

@@ -1,12 +1,13 @@
-"""Products of tensors: low-rank, elementwise and Kronecker."""
+"""Products of tensors: low-rank, streamed, elementwise and Kronecker."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from weightsmith.buffers import allocate
 from weightsmith.kernels.dtypes import Array
-from weightsmith.tensors.boxes import Box, Grid
+from weightsmith.tensors.boxes import Box, Grid, extent
 from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.graph import Reduction
 from weightsmith.tensors.statistics import Loaded
@@ -31,6 +32,34 @@ class LowRank(Computed):
         *batch, rows, columns = box
         left, right = self.left.evaluate(evaluator), self.right.evaluate(evaluator)
         return evaluator.kernels.matmul(left[(*batch, rows)], right[(*batch, slice(None), columns)])
+
+
+@dataclass(frozen=True)
+class StreamedProduct(Computed):
+    """`left @ right`, for matrices too large to hold. Each tile reads its rows of one and columns of the other."""
+
+    left: Tensor
+    right: Tensor
+
+    rereads = True
+
+    @property
+    def tile(self) -> int:
+        return 2 * TILE
+
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
+        (rows, columns), (height, width), depth = box, extent(box), self.right.shape[0]
+        row_step, depth_step = max(1, self.tile // depth), max(1, self.tile // width)
+        out = allocate((height, width), self.precision)
+        out.fill(0)
+        for top in range(0, height, row_step):
+            some_rows = slice(rows.start + top, min(rows.start + top + row_step, rows.stop))
+            left = self.left.fetch_as((some_rows, slice(0, depth)), self.precision, evaluator)
+            for start in range(0, depth, depth_step):
+                slab = slice(start, min(start + depth_step, depth))
+                right = self.right.fetch_as((slab, columns), self.precision, evaluator)
+                out[top : top + row_step] += evaluator.kernels.matmul(left[:, slab], right)
+        return out
 
 
 @dataclass(frozen=True)
@@ -99,6 +128,14 @@ def multiply_factors(left: Tensor, right: Tensor) -> Tensor:
     assert left.shape[:-2] == right.shape[:-2] and left.shape[-1] == right.shape[-2]
     dtype, shape = choose_working_dtype(left.precision, right.precision), (*left.shape[:-1], right.shape[-1])
     return LowRank(dtype, shape, Loaded(left), Loaded(right)) if left.shape[-1] else zeros(dtype, shape)
+
+
+def multiply_streamed(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply two matrices of any size."""
+    (rows, depth), (other_depth, columns) = left.shape, right.shape
+    assert depth == other_depth
+    dtype = choose_working_dtype(left.precision, right.precision)
+    return StreamedProduct(dtype, (rows, columns), left, right) if depth else zeros(dtype, (rows, columns))
 
 
 def swap_last_axes(tensor: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from weightsmith.kernels.dtypes import FLOAT32, FLOAT64, Array, DType
 from weightsmith.tensors.boxes import Box, along
 from weightsmith.tensors.evaluator import Evaluator, NotFiniteError
 from weightsmith.tensors.graph import Statistic
+from weightsmith.tensors.products import multiply_streamed
+from weightsmith.tensors.stored import zeros
 from weightsmith.tensors.tensor import Computed, Tensor, choose_working_dtype
 
 SLAB = 512  # rows read at a time, and the width of the strips of the Gram matrix that threads share out
@@ -48,16 +50,7 @@ class TopSingular(Statistic[tuple[Array, ...]]):
 
     def compute(self, evaluator: Evaluator) -> tuple[Array, ...]:
         long_axis = int(self.matrix.shape[1] > self.matrix.shape[0])
-        quick = min(self.matrix.shape) >= LANCZOS_PAYS * (self.rank + SPARE) and self.matrix.precision != FLOAT64
-        import_module("scipy.linalg")  # it brings a BLAS of its own, which can be limited only once it is loaded
-        basis = None
-        with _one_at_a_time, threadpool_limits(1, "blas"):
-            if quick:
-                basis = _solve_by_lanczos(_compute_gram(self.matrix, long_axis, FLOAT32, evaluator), self.rank)
-            if basis is None:
-                basis = _solve_by_lapack(_compute_gram(self.matrix, long_axis, FLOAT64, evaluator), self.rank)
-        if basis is None:
-            raise WeightsmithError(f"The SVD of a matrix of shape {list(self.matrix.shape)} did not converge.")
+        basis = _find_top_basis(self.matrix, self.rank, long_axis, evaluator)
         slabs = _read_slabs(self.matrix, long_axis, FLOAT64, evaluator)
         projected = np.concatenate([evaluator.kernels.matmul(slab, basis) for slab in slabs])
         long, values, turn = np.linalg.svd(projected, full_matrices=False)
@@ -65,6 +58,37 @@ class TopSingular(Statistic[tuple[Array, ...]]):
         signs = np.sign(short[np.abs(short).argmax(0), range(self.rank)])  # so that signs do not depend on the solver
         short, long = short * signs, long * signs
         return (short, values, long.T) if long_axis else (long, values, short.T)
+
+
+@dataclass(frozen=True, eq=False)
+class TopProjection(Statistic[tuple[Array, ...]]):
+    """The projection onto the top directions of the shorter side. Unlike the triplets, it holds none of the longer."""
+
+    matrix: Tensor
+    rank: int
+
+    is_slow = True
+
+    def compute(self, evaluator: Evaluator) -> tuple[Array, ...]:
+        long_axis = int(self.matrix.shape[1] > self.matrix.shape[0])
+        basis = _find_top_basis(self.matrix, self.rank, long_axis, evaluator, exactly=True)
+        basis = basis.astype(choose_working_dtype(self.matrix.dtype))
+        return (evaluator.kernels.matmul(basis, basis.T),)
+
+
+def _find_top_basis(matrix: Tensor, rank: int, long_axis: int, evaluator: Evaluator, exactly: bool = False) -> Array:
+    """Find orthonormal columns that span the shorter side's top directions, and unless `exactly` maybe a few more."""
+    quick = not exactly and min(matrix.shape) >= LANCZOS_PAYS * (rank + SPARE) and matrix.precision != FLOAT64
+    import_module("scipy.linalg")  # it brings a BLAS of its own, which can be limited only once it is loaded
+    basis = None
+    with _one_at_a_time, threadpool_limits(1, "blas"):
+        if quick:
+            basis = _solve_by_lanczos(_compute_gram(matrix, long_axis, FLOAT32, evaluator), rank)
+        if basis is None:
+            basis = _solve_by_lapack(_compute_gram(matrix, long_axis, FLOAT64, evaluator), rank)
+    if basis is None:
+        raise WeightsmithError(f"The SVD of a matrix of shape {list(matrix.shape)} did not converge.")
+    return basis
 
 
 def _solve_by_lanczos(gram: Array, rank: int) -> Array | None:
@@ -168,6 +192,15 @@ def compute_top_singular(matrix: Tensor, rank: int) -> Singular:
     dtype, solved = choose_working_dtype(matrix.dtype), TopSingular(matrix, rank)
     shapes = (rows, rank), (rank,), (rank, columns)
     return Singular(*(Factor(dtype, shape, solved, index) for index, shape in enumerate(shapes)))
+
+
+def truncate_rank(matrix: Tensor, rank: int) -> Tensor:
+    """Return the best approximation of that rank, which may be too high for its factors to be held."""
+    dtype, side = choose_working_dtype(matrix.dtype), min(matrix.shape)
+    if not rank:
+        return zeros(dtype, matrix.shape)
+    projection = Factor(dtype, (side, side), TopProjection(matrix, rank), 0)
+    return multiply_streamed(matrix, projection) if matrix.shape[1] == side else multiply_streamed(projection, matrix)
 
 
 def compute_leading_qr(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:

@@ -34,7 +34,12 @@ class Edit:
 
     def scale(self, factors: Tensor) -> "Edit":
         """Multiply elementwise. `factors` has length one on the axes that it is constant along."""
-        return Edit(self.start, (Change(1.0, multiply_elements(self.result, factors), self.start),))
+        return self.with_result(multiply_elements(self.result, factors))
+
+    def with_result(self, result: Tensor) -> "Edit":
+        """Return the edit that makes this of `start`, for an update that is a function of the tensor."""
+        assert result.shape == self.start.shape
+        return Edit(self.start, (Change(1.0, result, self.start),))
 
     def with_norms(self, norms: Tensor, measured: Tensor) -> "Edit":
         """Scale by what gives `measured` these norms, which are taken over the axes where `norms` has length one."""

@@ -3,12 +3,14 @@
 import math
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, refuse
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
+
+MERGE_WITH_PEFT = "Load the adapter with PEFT, and use merge_and_unload()."
 
 # These say which tensors exist, or act only during training.
 _HARMLESS = """
@@ -64,6 +66,24 @@ class PeftConfig:
             if self.matches(rf"(.*\.)?({pattern})", module):
                 return float(self.check_type(pattern, value, float))
         return float(self.check_type(key, self.values.get(key, default), float))
+
+    def count(self, key: str, default: int, least: int = 1, most: int = 2**31) -> int:
+        if not least <= (value := self.number(key, default)) <= most or value % 1:
+            raise WeightsmithError(f'{self.label}: "{key}" should be a whole number from {least} to {most:,}.')
+        return int(value)
+
+    def seed(self, key: str, default: int) -> int:
+        if type(value := self.values.get(key, default)) is not int or value < 0:
+            raise WeightsmithError(f'{self.label}: "{key}" should be a whole number from 0, not {value!r:.60}.')
+        return value
+
+    def choice(self, key: str, choices: Sequence[str]) -> str:
+        """Read one of some words, the first of which is the default."""
+        if (word := str(self.get(key, str, choices[0]))) not in choices:
+            raise WeightsmithError(
+                f'{self.label} has "{key}": "{word}", and weightsmith knows {", ".join(choices)}. {MERGE_WITH_PEFT}'
+            )
+        return word
 
     def rank(self, module: str) -> float:
         if (rank := self.number("r", 8, "rank_pattern", module)) < 1:

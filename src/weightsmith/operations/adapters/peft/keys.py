@@ -13,8 +13,12 @@ TOKEN_ROWS = "trainable_tokens_delta"
 
 _START_AT_ZERO = ("lora_E", "lora_B", "lora_embedding_A", "vera_lambda_b")
 _ROOT = re.compile(r"^(base_model\.model\.)+")
-_SHARED = re.compile(r"base_model\.(vera_[AB])(\.\w+)?")
-_OWN_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
+_SHARED = re.compile(
+    r"base_model\.(?:.*\.)?(?P<name>(?:p?vera|randlora)_[AB]|vblora_vector_bank|unilora_theta_d"
+    r"|tinylora_v\.\d+|frod_(?:V|s_indices|s_size)\.\w+)(\.\w+)?"
+)
+_DEFAULT_NAME = re.compile(r"(?<=\.tinylora_v)\.default(?=\.)")
+_OWN_COPY = re.compile(r"\.(?:modules_to_save|ln_tuning_layers)(\.default)?(?=\.)")
 _WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
 
 
@@ -24,7 +28,10 @@ def strip_wrappers(key: str) -> str:
 
 
 class Keys:
-    """Names are those of the model in memory, without what PEFT's wrappers put in them."""
+    """Names are those of the model in memory, without what PEFT's wrappers put in them.
+
+    Each of `parts` is a name, or `name.member` for a part that is a module itself. A member is a regular expression.
+    """
 
     def __init__(self, adapter: Checkpoint, parts: Collection[str], modules_to_save: Collection[str]) -> None:
         self.label = adapter.label
@@ -36,8 +43,9 @@ class Keys:
         self.copies: dict[str, Tensor] = {}  # of modules_to_save, which leave the ties behind
         self.unused: list[str] = []
         _check_gathered(adapter)
-        part = "|".join([*parts, TOKEN_ROWS])
-        self._part = re.compile(rf"(?P<module>.+?)\.(?P<part>{part})(\.[^.]+?)??(\.weight|(?P<bias>\.bias))?")
+        part = "|".join([*(part.partition(".")[0] for part in parts), TOKEN_ROWS])
+        member = "|".join(["bias", *(part.partition(".")[2] for part in parts if "." in part)])
+        self._part = re.compile(rf"(?P<module>.+?)\.(?P<part>{part})(\.[^.]+?)??(?P<member>\.(?:{member}))?(\.weight)?")
         self._saved = tuple(modules_to_save)
         for key, tensor in adapter.tensors.items():
             self._sort(key, tensor)
@@ -45,8 +53,8 @@ class Keys:
     def _sort(self, key: str, tensor: Tensor) -> None:
         name, is_copy = _OWN_COPY.subn("", _ROOT.sub("", key))
         plain, is_wrapped = _WRAPPED.subn("", name)
-        if shared := _SHARED.fullmatch(key):
-            self._put(self.shared, shared[1], key, tensor)
+        if shared := _SHARED.fullmatch(_DEFAULT_NAME.sub("", key)):
+            self._put(self.shared, shared["name"], key, tensor)
         elif not (match := self._part.fullmatch(name)):
             modules = (plain[: dot.start()] for dot in re.finditer(r"\.", plain))
             is_saved = ".original_module." not in name and any(module.endswith(self._saved) for module in modules)
@@ -58,7 +66,7 @@ class Keys:
             self._put(self.token_rows, _WRAPPED.sub("", match["module"]), key, tensor)
         else:
             layer = self.layers[_WRAPPED.sub("", match["module"])][is_wrapped]
-            self._put(layer, match["part"] + (match["bias"] or ""), key, tensor)
+            self._put(layer, match["part"] + (match["member"] or ""), key, tensor)
 
     @property
     def is_untrained(self) -> bool:
@@ -68,7 +76,7 @@ class Keys:
         return bool(starts) and not any(tensor is None or tensor.read().any() for tensor in starts)
 
     def _put(self, place: dict[str, Tensor], name: str, key: str, tensor: Tensor) -> None:
-        if place.setdefault(name, tensor) is not tensor:
+        if place.setdefault(name, tensor) != tensor:
             raise WeightsmithError(
                 f"{self.label} holds several adapters, such as the one with {key}. "
                 "Save each with PEFT's save_pretrained, which gives it a folder of its own."

@@ -13,6 +13,16 @@ _SCALED_BY_SETTING = (
     *("seamless_m4t", "seamless_m4t_v2", "trocr", "xglm"),
 )
 
+# Those that transformers 5 added, beside all with "gemma" in their names.
+_ALSO_SCALED = ("minicpm3", "pp_formulanet")
+
+
+def scales_embedding(model_config: Mapping[str, Any]) -> bool:
+    """Tell whether the model's embedding may scale its own output, in any release of transformers."""
+    types = [str(section.get("model_type")) for section in _list_sections(model_config)]
+    is_listed = any("gemma" in model_type or model_type in _ALSO_SCALED for model_type in types)
+    return is_listed or any(map(_is_scaled, _list_sections(model_config)))
+
 
 def find_omitted_scale(config: PeftConfig, model_config: Mapping[str, Any], module: str, width: int) -> float:
     """Find the scale that this embedding applied in training and PEFT did not, or return 1."""
