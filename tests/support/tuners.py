@@ -57,7 +57,7 @@ CASES = {
     "TINYLORA runs": {"u": 5, "weight_tying": 0.6},
     "TINYLORA unsaved": {"u": 9, "weight_tying": 1.0, "save_projection": False},
     "UNILORA": {"r": 3, "theta_d_length": 301, "init_weights": False},
-    "UNILORA some layers": {"init_weights": False, "layers_to_transform": [1], "exclude_modules": ["v_proj"]},
+    "UNILORA some layers": {"init_weights": False, "layers_to_transform": [1]},
     "UNILORA saved": {"r": 3, "theta_d_length": 301, "init_weights": False, "save_indices": True},
     "LN_TUNING": {"target_modules": ["input_layernorm", "norm", "q_proj"]},
     "TRAINABLE_TOKENS": {"target_modules": None, "token_indices": [5, 3]},

@@ -6,6 +6,7 @@ from dataclasses import replace
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.formats import mlx_adapter
 from weightsmith.formats.registry import Location
 from weightsmith.naming.tying import resolve_weight_tying
 from weightsmith.sidefiles import CONFIG, SideFiles
@@ -50,6 +51,8 @@ def _as_huggingface(model: Checkpoint) -> Checkpoint:
         from weightsmith.operations.conversion.paddle import from_paddle
 
         model = from_paddle(model.expect(Kind.WEIGHTS))
+    if model.format == mlx_adapter.FORMAT:
+        raise mlx_adapter.make_unwritable_error(model)
     if experts := [name for name in model.tensors if ".switch_mlp." in name]:
         raise WeightsmithError(
             f"{model.label} has its experts as mlx-lm stores them, where transformers does not look: "

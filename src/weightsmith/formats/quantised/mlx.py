@@ -57,6 +57,18 @@ def _read(model: Declaration, module: str) -> QuantisedWeight:
     )
 
 
+def has_own_layouts(tensors: Mapping[str, Tensor]) -> bool:
+    """Tell whether a model that is not quantised is stored as mlx-lm converts it, where that differs."""
+    return any(
+        _STACKED.fullmatch(name) or _GPT_OSS.fullmatch(name) or _has_channels_last(name, tensor)
+        for name, tensor in tensors.items()
+    )
+
+
+def _has_channels_last(name: str, tensor: Tensor) -> bool:
+    return bool(re.search(r"conv(1d)?\.weight$", name)) and len(tensor.shape) == 3 and tensor.shape[2] == 1
+
+
 def undo_layouts(model: Checkpoint) -> Checkpoint:
     """Put the tensors of a dequantised model as transformers has them."""
     if split := [name for name in model.tensors if ".embed_q." in name or ".unembed_out." in name]:
@@ -72,7 +84,7 @@ def undo_layouts(model: Checkpoint) -> Checkpoint:
             }
         elif (match := _GPT_OSS.fullmatch(name)) and model.files.setting("model_type") == "gpt_oss":
             found = _fuse_gpt_oss(match, model.tensors)
-        elif re.search(r"conv(1d)?\.weight$", name) and len(tensor.shape) == 3 and tensor.shape[2] == 1:
+        elif _has_channels_last(name, tensor):
             found = {name: swap_last_axes(tensor)}
         elif has_norms_plus_one and name.removesuffix(".weight").endswith(_NORMS_PLUS_ONE) and len(tensor.shape) == 1:
             found = {name: add_number(tensor, -1, tensor.dtype)}

@@ -9,7 +9,7 @@ from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.operations.adapters.edits import Patch
 
 # From the format that an adapter was read by to the module of this package that understands it.
-DIALECTS = {"huggingface": "peft", "paddle": "paddle"}
+DIALECTS = {"huggingface": "peft", "paddle": "paddle", "mlx_adapter": "mlx"}
 # The orders of lora_B's columns on fused experts, by Unsloth's names. The first is PEFT's.
 RANK_MAJOR, GROUPED_BY_EXPERT = EXPERT_LAYOUTS = ("rank_major", "grouped_by_expert")
 

@@ -21,6 +21,7 @@ from weightsmith.operations.adapters.peft.scaled_embeddings import find_omitted_
 from weightsmith.operations.adapters.peft.target import Target
 from weightsmith.operations.adapters.peft.target_parameters import edit_parameters, list_target_parameters
 from weightsmith.operations.adapters.peft.targeted_modules import list_targeted_modules
+from weightsmith.operations.adapters.peft.tinker import TinkerAdapter
 from weightsmith.operations.adapters.peft.unsloth import choose_expert_layout
 from weightsmith.tensors.boxes import Shape
 from weightsmith.tensors.products import multiply_factors, swap_last_axes
@@ -35,7 +36,8 @@ def lower(adapter: Checkpoint, base: Checkpoint, options: AdapterOptions) -> Pat
             f"{adapter.label} is a PEFT adapter, and {base.label} is a PaddleNLP model, whose layers lie the other "
             "way round. Convert it first with `weightsmith convert --to hf`."
         )
-    return _Lowering(adapter, base, options).patch()
+    tinker = TinkerAdapter(adapter, base)
+    return tinker.add_to(_Lowering(tinker.rest, base, options).patch())
 
 
 class _Lowering:

@@ -108,13 +108,13 @@ def peanut(layer: PeftLayer) -> None:
     down = layer.take("peanut_A", (None, weight.shape[0]))
     up, square = layer.take("peanut_B", down.shape[::-1]), (down.shape[0], down.shape[0])
     inner = [layer.take(f"peanut_{kind}.{i}", square) for kind in ("encoders", "decoders") for i in range(depth)]
-    hidden, activation = multiply_streamed(down, weight), layer.config.choice("act_fn", list(_ACTIVATIONS))
+    hidden, activation = multiply_streamed(down, weight), layer.config.choice("act_fn", list(ACTIVATIONS))
     hidden = map_whole(_run_network, hidden.shape, activation, hidden, *inner)
     layer.add(layer.config.number("scaling", 1), multiply(up, hidden))
 
 
 def _run_network(activation: str, hidden: Array, *layers: Array) -> Array:
-    activate, depth = _ACTIVATIONS[activation], len(layers) // 2
+    activate, depth = ACTIVATIONS[activation], len(layers) // 2
     hidden, skipped = activate(hidden), []
     for encoder in layers[:depth]:
         skipped.append(hidden)
@@ -130,7 +130,7 @@ def _gelu(values: Array) -> Array:
     return np.asarray(values * ndtr(values))
 
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {  # under transformers' names
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {  # under transformers' names
     "relu": lambda x: np.maximum(x, 0),
     "gelu": _gelu,
     **dict.fromkeys(

@@ -1,0 +1,166 @@
+"""What the contract leaves out for PEFT's further types: refusals, older releases, parts of tensors, and draws."""
+
+import pickle
+import random
+
+import numpy as np
+import peft
+import pytest
+import torch
+from peft.tuners.oft.layer import OFTRotationModule
+from peft.tuners.waveft.wavelet import Wavelet
+from transformers.activations import ACT2FN
+
+import weightsmith as ws
+from support.adapters import TOLERANCE, adapted, outputs, relative_error
+from support.architectures import saved
+from support.cli import refused, succeeds
+from support.models import edit_json, load_model, read_tensors, write_llama, write_tensors
+from support.tuners import configure
+from weightsmith.api.model import to_checkpoint
+from weightsmith.operations.adapters.peft.tuners import TUNERS, list_unknown_options
+from weightsmith.operations.adapters.peft.tuners.draws import TorchGenerator
+from weightsmith.operations.adapters.peft.tuners.low_rank import ACTIVATIONS
+from weightsmith.operations.adapters.peft.tuners.spectral import load_wavelets
+from weightsmith.tensors import products
+from weightsmith.tensors.stored import constant
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+MERGE = ("merge-adapter", "adapter", "--base", "base")
+CONFIG, WEIGHTS = "adapter/adapter_config.json", "adapter_model.safetensors"
+TARGETS = ["q_proj", "down_proj"]
+
+
+def train(name, targets=TARGETS, model=None, **changes):
+    if model is None:
+        write_llama("base")
+    model = adapted(model or load_model("base"), configure(name, targets, **changes))
+    model.save_pretrained("adapter")
+    return model
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("OFT", "BOFT", "HRA", "ROAD 4", "GLORA", "DEFT", "GRALORA", "PEANUT deep", "MISS mini", "MISS bat", "C3A"),
+        *("SHIRA", "PACA", "FOURIERFT", "WAVEFT db3", "OSF", "FROD", "RANDLORA", "VBLORA top weights", "UNILORA"),
+    ],
+)
+def test_any_box_can_be_read_in_another_process_and_a_misshapen_tensor_is_refused(name):
+    train(name, **({"rank_pattern": None} if name == "OSF" else {}))
+    tensors, generator = to_checkpoint(ws.merge_adapter("base", "adapter")).tensors, random.Random(0)
+    for tensor in (tensors[f"model.layers.1.{module}.weight"] for module in ("self_attn.q_proj", "mlp.down_proj")):
+        whole, sent = tensor.read(), pickle.loads(pickle.dumps(tensor))
+        for _ in range(4):
+            box = tuple(slice(*sorted(generator.sample(range(size + 1), 2))) for size in tensor.shape)
+            np.testing.assert_allclose(sent.read(box), whole[box], atol=1e-5)
+    saved_tensors = read_tensors("adapter")
+    for key in (key for key, tensor in saved_tensors.items() if "layers.0.mlp" in key):
+        write_tensors("adapter", saved_tensors | {key: saved_tensors[key][None]}, WEIGHTS)
+        with pytest.raises(ws.WeightsmithError, match="does not fit"):
+            ws.merge_adapter("base", "adapter")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("BEFT", {}, "needs a bias"),
+        ("PVERA", {"sample_at_inference": True}, "merge the mean"),
+        ("RANDLORA", {"save_projection": False}, "depends on the machine"),
+        ("FROD", {"save_projection": False}, "depend on the solver"),
+        ("SUPERTUNING", {"save_precomputed_indices": False}, "depends on the device"),
+        ("TINYLORA unsaved", {"u": 3}, "too few"),
+        ("PEANUT", {"act_fn": "laplace"}, "merge_and_unload"),
+        ("UNILORA", {"target_modules": ["q_proj", "lm_head"]}, "only by patterns"),
+    ],
+)
+def test_options_that_the_files_do_not_determine_are_refused(name, changes, message):
+    train(name, **changes)
+    assert message in refused(*MERGE)
+
+
+def test_a_type_that_depends_on_a_solver_is_refused():
+    write_llama("base")
+    adapted(load_model("base"), peft.PsoftConfig(r=4, target_modules=TARGETS)).save_pretrained("adapter")
+    assert "signs" in refused(*MERGE)
+
+
+@pytest.mark.parametrize("name", ["SHIRA", "SUPERTUNING", "PACA", "VBLORA top weights", "UNILORA saved", "FROD"])
+@pytest.mark.parametrize("shift", [-1000, 1000])
+def test_indices_out_of_range_are_refused(name, shift):
+    train(name)
+    tensors = {k: t.long() + shift if "indices" in k else t for k, t in read_tensors("adapter").items()}
+    write_tensors("adapter", tensors, WEIGHTS)
+    assert "indices outside" in refused(*MERGE)
+
+
+@pytest.mark.parametrize("name", ["HIRA", "TINYLORA"])
+def test_an_update_that_skips_the_scale_of_an_embedding_is_refused(name):
+    train(name, ["embed_tokens"], saved("gemma2"))
+    assert "scales its own output" in refused(*MERGE)
+
+
+def test_the_order_of_layers_is_not_guessed():
+    train("TINYLORA")
+    edit_json("base/config.json", model_type="home-made", architectures=["HomeMade"])
+    assert "order of its layers" in refused(*MERGE)
+
+
+@pytest.mark.parametrize("name", ["TINYLORA", "UNILORA"])
+def test_the_order_of_layers_is_not_that_of_their_names(name):
+    """OPT registers k before q, and layer 10 sorts before layer 2 as text."""
+    model = train(name, ["q_proj", "k_proj", "fc1"], saved("opt", num_hidden_layers=11))
+    succeeds(*MERGE, "-o", "out")
+    assert relative_error(outputs(load_model("out")), outputs(model), outputs(load_model("base"))) < TOLERANCE
+
+
+def test_oft_before_peft_0_18_has_the_series_of_that_time(monkeypatch):
+    def sum_series(module, triangles, size, _, terms):
+        skew = module._pytorch_skew_symmetric(triangles, size)
+        return torch.eye(size) + 2 * sum(torch.matrix_power(skew, power) for power in range(1, terms))
+
+    model = train("OFT", oft_block_size=8)
+    edit_json(CONFIG, peft_version=None)
+    assert "before 0.18" in succeeds(*MERGE, "-o", "out").err
+    result, before = outputs(load_model("out")), outputs(load_model("base"))
+    assert relative_error(result, outputs(model), before) > TOLERANCE
+    monkeypatch.setattr(OFTRotationModule, "_cayley_batch", sum_series)
+    assert relative_error(result, outputs(model), before) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", TUNERS)
+def test_no_option_that_peft_sets_by_default_is_unknown(name):
+    config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[name](**({"total_step": 9} if name == "ADALORA" else {}))
+    config.save_pretrained("adapter")
+    write_tensors("adapter", {"x": torch.ones(1)}, WEIGHTS)
+    assert not list_unknown_options(to_checkpoint("adapter", adapter=True))
+
+
+def test_draws_are_those_of_torch():
+    generator = random.Random(0)
+    for _ in range(30):
+        seed, size = generator.getrandbits(generator.choice([8, 40])), generator.randint(16, 3000)
+        theirs, ours, count = torch.Generator().manual_seed(seed), TorchGenerator(seed), generator.randint(1, size)
+        np.testing.assert_array_equal(ours.draw_uniform((size,)), torch.rand(size, generator=theirs))
+        np.testing.assert_allclose(ours.draw_normal(size), torch.randn(size, generator=theirs), atol=1e-5)
+        np.testing.assert_array_equal(
+            ours.draw_permutation(size, count), torch.randperm(size, generator=theirs)[:count]
+        )
+
+
+def test_wavelets_and_activations_are_those_of_peft():
+    assert all(low == list(Wavelet(name).rec_lo) for name, low in load_wavelets().items())
+    values = torch.linspace(-9, 9, 99, dtype=torch.float64)
+    for name, function in ACTIVATIONS.items():
+        np.testing.assert_allclose(function(values.numpy()), ACT2FN[name](values), atol=1e-12, err_msg=name)
+
+
+def test_a_streamed_product_in_slabs_of_any_size(monkeypatch):
+    generator = np.random.default_rng(0)
+    for _ in range(30):
+        monkeypatch.setattr(products, "TILE", int(generator.integers(1, 60)))
+        rows, depth, columns = generator.integers(2, 20, 3)
+        left, right = generator.normal(size=(rows, depth)), generator.normal(size=(depth, columns))
+        product, box = products.multiply_streamed(constant(left), constant(right)), (slice(1, None), slice(1, None))
+        np.testing.assert_allclose(product.read(box), (left @ right)[box], atol=1e-12)
