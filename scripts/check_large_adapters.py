@@ -39,7 +39,7 @@ with tempfile.TemporaryDirectory() as scratch:
         options = {"target_modules": ["up_proj", "down_proj"]} | OPTIONS.get(name, {})
         model = peft.get_peft_model(load_model("base"), peft.PEFT_TYPE_TO_CONFIG_MAPPING[name](**options)).eval()
         for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
-            parameter.data += (1 if name in ("FOURIERFT", "UNILORA") else 0.02) * torch.randn_like(parameter)
+            parameter.data += (1 if name in ("C3A", "FOURIERFT", "UNILORA") else 0.02) * torch.randn_like(parameter)
         model.save_pretrained(name)
         command = ["time", "-f", "%M %U", *PROGRAM, "merge-adapter", name, "-o", "out", "--overwrite", "--no-sync"]
         peak, seconds = subprocess.run(command, check=True, capture_output=True, text=True).stderr.split()[-2:]

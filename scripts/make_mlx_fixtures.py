@@ -23,6 +23,13 @@ FIXTURES = {  # the model's settings, and the kinds of adapter
     "mixtral": ({"head_dim": 4}, ("lora", "full")),
     "gpt_oss": ({}, ("lora", "full")),
 }
+OLD_KEYS = {  # that mlx-lm needs, and transformers no longer writes
+    "qwen3_moe": {"num_experts": 4, "head_dim": 8},
+    "qwen3_next": {"full_attention_interval": 2},
+    "gemma3_text": {"sliding_window_pattern": 2},
+    "gpt2": {"n_ctx": 1024},
+    "gpt_neox": {"rotary_emb_base": 10000, "rotary_pct": 0.25},
+}
 
 
 def train(folder, kinds):
@@ -73,6 +80,7 @@ def make(python, folder, model_type, settings, kinds):
     rope = config.get("rope_parameters") or {}
     config |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     config |= {"rope_scaling": rope} if rope.get("rope_type", "default") != "default" else {}
+    config |= OLD_KEYS.get(model_type, {})
     Path("base/config.json").write_text(json.dumps(config, indent=2) + "\n")
     command = [python, __file__, "--train", str(folder), *kinds]
     subprocess.run(command, check=True, capture_output=True, text=True, env=os.environ | {"MLX_DISABLE_COMPILE": "1"})

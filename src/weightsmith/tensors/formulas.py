@@ -112,6 +112,24 @@ class Formula(Computed):
         return out
 
 
+@dataclass(frozen=True)
+class GeneratedRows(Computed):
+    """A matrix that reads no other. `function(place, *statistics)` gives a few whole rows at a time."""
+
+    function: Callable[..., Array]
+    statistics: tuple[Statistic[Any], ...]
+
+    def compute(self, box: Box, evaluator: Evaluator) -> Array:
+        (rows, columns), width, out = box, self.shape[1], allocate(extent(box), self.precision)
+        values, step = [statistic.evaluate(evaluator) for statistic in self.statistics], max(1, TILE // width)
+        numbers = np.arange(rows.start, rows.stop)
+        with np.errstate(all="ignore"):  # as in a `Call`
+            for top in range(0, len(numbers), step):
+                place = Place(numbers[top : top + step], 0, width, width)
+                out[top : top + step] = self.function(place, *values)[:, columns]
+        return out
+
+
 @dataclass(frozen=True, eq=False)
 class _BlockResults(Reduction[Array]):
     call: Call

@@ -67,7 +67,7 @@ def _read_parameter(config: PeftConfig, key: str) -> float:
 
 def _restate_factors(adapter: Checkpoint, scale: float, updates: PartialUpdates) -> dict[str, Tensor]:
     """Return the factors of plain layers under PEFT's keys, and hand those of experts to `updates`."""
-    left, tensors = dict(adapter.tensors), {}
+    left, tensors = dict(adapter.tensors), dict[str, Tensor]()
     for module in [name.removesuffix(".lora_a") for name in left if name.endswith(".lora_a")]:
         if f"{module}.lora_b" not in left:
             continue
@@ -108,8 +108,12 @@ def _restate_layers(adapter: Checkpoint, updates: PartialUpdates) -> dict[str, T
     """Return whole tensors under the base's names, and in its layouts."""
     base, transposed = updates.base, updates.structure.architecture.transposed_layers
     tensors = {updates.name_in_base(name): tensor for name, tensor in adapter.tensors.items()}
-    if has_own_layouts(base.tensors):
+    if has_own_layouts(base.tensors) or any(".embed_q." in name for name in base.tensors):
         return tensors
+    if split := [name for name in tensors if ".embed_q." in name]:
+        raise WeightsmithError(
+            f"{adapter.label} has {abridge(split, 1)}, which mlx-lm split off kv_b_proj. Merge it with mlx_lm.fuse."
+        )
     tensors = dict(undo_layouts(replace(adapter, tensors=tensors, files=base.files)).tensors)
     if find_orientations(base.tensors):
         tensors = fuse_experts(tensors)

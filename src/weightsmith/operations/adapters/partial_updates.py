@@ -91,7 +91,8 @@ class PartialUpdates:
     def _make_misfit_error(self, module: str, up: Tensor, down: Tensor) -> WeightsmithError:
         return WeightsmithError(
             f"{self.adapter.label} has factors of {list(down.shape)} and {list(up.shape)} for {module}, which fit "
-            f"nothing in {self.base.label}. Was the adapter trained on another model?"
+            f"nothing in {self.base.label}. Was the adapter trained on another model? If not, merge it with the "
+            "library that trained it."
         )
 
     def add_to(self, patch: Patch) -> Patch:

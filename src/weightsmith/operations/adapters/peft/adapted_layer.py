@@ -13,10 +13,9 @@ from weightsmith.operations.adapters.edits import Edit
 from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.tensors.boxes import Shape
 from weightsmith.tensors.evaluator import Evaluator
-from weightsmith.tensors.formulas import Place, map_blocks
+from weightsmith.tensors.formulas import GeneratedRows
 from weightsmith.tensors.graph import Statistic
 from weightsmith.tensors.products import multiply_factors, swap_last_axes
-from weightsmith.tensors.stored import zeros
 from weightsmith.tensors.tensor import Tensor, choose_working_dtype
 from weightsmith.tensors.views import reshape
 
@@ -123,10 +122,10 @@ class PeftLayer:
         down = self.take(down_part, (None, inputs, *kernel))
         return down, self.take(up_part, (outputs, down.shape[0], *[1] * len(kernel)))
 
-    def add_rows(self, scale: float, function: Callable[..., Array], *arguments: Any) -> None:
-        """Add an update that is computed a few whole rows at a time, by `function(place, *arguments)`."""
-        blank = zeros(choose_working_dtype(self.weight.start.precision), self.matrix.shape)
-        self.add(scale, map_blocks(_call_with_place, blank, function, Place, *arguments, whole_rows=True))
+    def add_rows(self, scale: float, function: Callable[..., Array], *statistics: Statistic[Any]) -> None:
+        """Add an update that is computed a few whole rows at a time, by `function(place, *statistics)`."""
+        dtype = choose_working_dtype(self.weight.start.precision)
+        self.add(scale, GeneratedRows(dtype, self.matrix.shape, function, statistics))
 
     def add(self, scale: float, update: Tensor) -> None:
         """Add an update, which has one row for each output, to the weight."""
@@ -142,10 +141,6 @@ class PeftLayer:
         """Shape a vector of one value for each output (axis 0) or input (axis 1) to broadcast against the weight."""
         shape = [size if index == axis else 1 for index, size in enumerate(self.shape)]
         return reshape(vector, shape[::-1] if self.transposed else shape)
-
-
-def _call_with_place(blank: Array, function: Callable[..., Array], *arguments: Any) -> Array:
-    return function(*arguments)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

@@ -218,7 +218,7 @@ class _Lowering:
     def order_layers(self) -> list[str]:
         """List the adapted layers in the order in which the model registers them, which no file records."""
         target, mapping = self.target, self.target.mappings[0]
-        in_memory = {view: name for name, view in mapping.items()}
+        in_memory: dict[object, str] = {view: name for name, view in mapping.items()}
         modules = {in_memory.get(target.views.get(f"{m}.weight"), f"{m}.weight"): m for m in self.keys.layers}
         if (order := sort_as_registered(modules, target.model_class, target.base.files.config)) is None:
             raise WeightsmithError(

@@ -11,7 +11,7 @@ from weightsmith.operations.adapters.peft.adapted_layer import MisfitError, Peft
 from weightsmith.operations.adapters.peft.config import MERGE_WITH_PEFT
 from weightsmith.operations.adapters.peft.tuners.draws import NORMAL_BATCH, TorchGenerator
 from weightsmith.tensors.boxes import Shape
-from weightsmith.tensors.formulas import Derived, Place, derive, map_blocks, map_whole
+from weightsmith.tensors.formulas import Derived, GeneratedRows, Place, derive, map_whole
 from weightsmith.tensors.graph import Statistic
 from weightsmith.tensors.products import (
     multiply_elements,
@@ -19,7 +19,7 @@ from weightsmith.tensors.products import (
     swap_last_axes,
 )
 from weightsmith.tensors.statistics import Loaded
-from weightsmith.tensors.stored import constant, zeros
+from weightsmith.tensors.stored import constant
 from weightsmith.tensors.tensor import Tensor, choose_working_dtype
 from weightsmith.tensors.views import narrow, permute, reshape, round_to
 
@@ -80,16 +80,16 @@ def randlora(layer: PeftLayer) -> None:
     up = narrow(as_matrix(layer.take_shared("randlora_B", (None, None, rank))), 1, 0, count * rank)
     if down.shape[1] < short or up.shape[0] < long or up.shape[1] < count * rank:
         raise MisfitError(f"the shared bases are too small for a weight of {list(layer.shape)}")
-    blank = zeros(choose_working_dtype(gammas.precision), (rank * count, short))
-    down = map_blocks(_scale_bases, blank, Place, Loaded(down), Loaded(lambdas), Loaded(gammas))
+    parts = Loaded(down), Loaded(lambdas), Loaded(gammas)
+    down = GeneratedRows(choose_working_dtype(gammas.precision), (rank * count, short), _scale_bases, parts)
     update = multiply_streamed(narrow(up, 0, 0, long), down)
     scale = config.number("randlora_alpha", 640) / rank
     layer.add(scale, update if layer.shape[1] == short else swap_last_axes(update))
 
 
-def _scale_bases(blank: Array, place: Place, down: Array, lambdas: Array, gammas: Array) -> Array:
-    (rows, bases), columns = np.divmod(place.rows, len(gammas)), slice(place.first, place.first + place.columns)
-    return np.asarray(lambdas[rows, bases, None] * down[rows, columns] * gammas[bases, columns])
+def _scale_bases(place: Place, down: Array, lambdas: Array, gammas: Array) -> Array:
+    rows, bases = np.divmod(place.rows, len(gammas))
+    return np.asarray(lambdas[rows, bases, None] * down[rows] * gammas[bases])
 
 
 def vblora(layer: PeftLayer) -> None:
@@ -182,8 +182,8 @@ def _plan_indices(layer: PeftLayer, length: int, rank: int) -> tuple[Derived, De
 def _draw_indices(seed: int, count: int, length: int) -> Array:
     """Use every index equally often, but for a few that are drawn to make up the count, and shuffle them."""
     generator, every = np.random.default_rng(seed), np.arange(length, dtype=np.min_scalar_type(length))
-    further = generator.choice(length, count % length, replace=False) if count % length else []
-    indices = np.concatenate([every.repeat(count // length), every[further]])
+    further = every[generator.choice(length, count % length, replace=False)] if count % length else every[:0]
+    indices = np.concatenate([every.repeat(count // length), further])
     generator.shuffle(indices)
     return indices
 

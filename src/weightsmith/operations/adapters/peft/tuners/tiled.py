@@ -33,7 +33,7 @@ def _transform_tiles(rows: Array, place: Place, blocks: Array) -> Array:
 
 
 def _repeat_block(place: Place, block: Array) -> Array:
-    return block.T[place.rows % block.shape[1]].take(np.arange(place.width) % len(block), 1)
+    return np.take(block.T[place.rows % block.shape[1]], np.arange(place.width) % len(block), 1)
 
 
 def c3a(layer: PeftLayer) -> None:
