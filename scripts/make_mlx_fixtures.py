@@ -27,8 +27,6 @@ OLD_KEYS = {  # that mlx-lm needs, and transformers no longer writes
     "qwen3_moe": {"num_experts": 4, "head_dim": 8},
     "qwen3_next": {"full_attention_interval": 2},
     "gemma3_text": {"sliding_window_pattern": 2},
-    "gpt2": {"n_ctx": 1024},
-    "gpt_neox": {"rotary_emb_base": 10000, "rotary_pct": 0.25},
 }
 
 

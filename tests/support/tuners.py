@@ -41,7 +41,7 @@ CASES = {
     "SUPERTUNING": {"sparsity": 0.9},
     "SUPERTUNING with LoRA": {"sparsity": 0.9, "r": 3, "select_top": False},
     "PACA": {"r": 3, "paca_alpha": 7, "paca_indices_pattern": {"q_proj": [9, 1]}},
-    "FOURIERFT": WAVES | {"n_frequency_pattern": {"q_proj": 1024}},
+    "FOURIERFT": WAVES | {"n_frequency_pattern": {"q_proj": 256}},
     "WAVEFT": WAVES | {"scaling": 2.0, "proportional_parameters": True},
     **{f"WAVEFT {name}": WAVES | {"scaling": 2.0, "wavelet_family": name} for name in ("db3", "sym4", "coif2")},
     "WAVEFT without the transform": WAVES | {"scaling": 2.0, "use_idwt": False},
