@@ -9,8 +9,12 @@ from weightsmith.version import __version__
 if TYPE_CHECKING:
     from weightsmith.api.adapters import extract_adapter, merge_adapter
     from weightsmith.api.arithmetic import calc, chat_vector
+    from weightsmith.api.averaging import average
+    from weightsmith.api.combining import combine_adapters
     from weightsmith.api.conversion import convert
+    from weightsmith.api.custom import from_tensors, map, register_method
     from weightsmith.api.deltas import apply_delta, make_delta
+    from weightsmith.api.editing import edit
     from weightsmith.api.model import Model, open
     from weightsmith.api.recipes import merge, merge_recipe
     from weightsmith.api.reports import diff, inspect, verify
@@ -24,17 +28,23 @@ __all__ = [
     "WeightsmithError",
     "__version__",
     "apply_delta",
+    "average",
     "calc",
     "chat_vector",
+    "combine_adapters",
     "convert",
     "diff",
+    "edit",
     "extract_adapter",
+    "from_tensors",
     "inspect",
     "make_delta",
+    "map",
     "merge",
     "merge_adapter",
     "merge_recipe",
     "open",
+    "register_method",
     "resize_vocab",
     "streaming",
     "verify",
@@ -50,6 +60,10 @@ _MODULES = {
     "api.model": ("Model", "open"),
     "api.reports": ("diff", "inspect", "verify"),
     "api.resizing": ("resize_vocab",),
+    "api.averaging": ("average",),
+    "api.combining": ("combine_adapters",),
+    "api.editing": ("edit",),
+    "api.custom": ("from_tensors", "map", "register_method"),
     "engine.report": ("Report",),
     "storage.locate": ("streaming",),
 }
