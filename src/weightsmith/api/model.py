@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
@@ -10,15 +11,20 @@ from numbers import Real
 from typing import Any
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.engine.options import DEFAULT_SHARD_SIZE, SaveOptions, parse_dtype, parse_size
+from weightsmith.engine import in_memory
+from weightsmith.engine.options import DEFAULT_SHARD_SIZE, SaveOptions, check_threads, parse_dtype, parse_size
 from weightsmith.engine.report import Report
 from weightsmith.engine.save import save
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.gguf import is_gguf
 from weightsmith.formats.registry import Location, normalise_checkpoint, open_side_files, open_stored
+from weightsmith.naming.buffers import cast_weights
 from weightsmith.operations.arithmetic.calc import calc
 from weightsmith.operations.arithmetic.linear import Term
+from weightsmith.storage.adapter_suffix import split_adapter
+from weightsmith.storage.locate import BUCKET_SCHEME
 from weightsmith.tensors.combinations import Combination, correct_total
+from weightsmith.tensors.evaluator import open_evaluator
 from weightsmith.tensors.sums import to_fraction
 from weightsmith.tensors.tensor import Tensor
 
@@ -114,6 +120,34 @@ class Model(Mapping[str, Tensor]):
                 checkpoint = to_plain_lora(checkpoint)
         return save(checkpoint, os.fspath(output), options, progress)
 
+    def state_dict(self, *, dtype: object = None, device: Any = "cpu", threads: int | None = None) -> dict[str, Any]:
+        """Compute every tensor into a torch tensor on `device`, by default in the dtype that it would be saved in.
+
+        A model's names are those that transformers uses in memory, with experts fused and tied names sharing a tensor.
+        """
+        tensors = in_memory.list_parameters(self._for_torch)
+        check_threads(threads)
+        with open_evaluator(threads) as evaluator:
+            wanted = tensors if dtype is None else cast_weights(tensors, parse_dtype(dtype))
+            return in_memory.compute_state_dict(wanted, device, evaluator)
+
+    def load_into(self, module: Any, *, names: Collection[str] | None = None, threads: int | None = None) -> None:
+        """Compute the weights straight into a torch module's parameters, which keep their dtypes and devices.
+
+        The model and the module must have the same parameters. With `names`, only those of the module's are loaded.
+        """
+        matched = in_memory.match_parameters(self._for_torch.expect(Kind.WEIGHTS), module, names)
+        check_threads(threads)
+        with open_evaluator(threads) as evaluator:
+            in_memory.copy_tensors(matched, module.state_dict(), evaluator)
+
+    @cached_property
+    def _for_torch(self) -> Checkpoint:
+        from weightsmith.api.conversion import convert
+
+        checkpoint = self._checkpoint.expect(Kind.WEIGHTS, Kind.DELTA, Kind.ADAPTER)
+        return convert(self)._checkpoint if checkpoint.format == "paddle" else checkpoint
+
     def __getitem__(self, name: str) -> Tensor:
         return self._saved.tensors[name]
 
@@ -166,22 +200,41 @@ def open(
 ) -> Model:
     """Open a folder, one weights file, or a Hub id with an optional `@revision`. Only headers are read.
 
-    A Hub model is downloaded to the Hub's cache, unless `stream` is set: then its weights are read by range.
+    "MODEL+ADAPTER" is the model with that adapter merged in. A Hub model is downloaded to the Hub's cache, unless
+    `stream` is set: then its weights are read by range.
     """
-    return Model(open_stored(location, config=config, layout=layout, stream=stream))
+    pair = split_adapter(location) if isinstance(location, str) else None
+    if not pair:
+        return Model(open_stored(location, config=config, layout=layout, stream=stream))
+    if str(location).startswith(BUCKET_SCHEME):
+        with suppress(WeightsmithError):  # the plus may belong to a key
+            return Model(open_stored(location, config=config, layout=layout, stream=stream))
+    from weightsmith.api.adapters import merge_adapter
+
+    try:
+        base = open(pair[0], config=config, layout=layout, stream=stream)
+        adapter = to_model(to_checkpoint(pair[1], adapter=True).expect(Kind.ADAPTER))
+    except WeightsmithError as error:
+        raise WeightsmithError(f"{error}\n{location} is no path, so it was read as MODEL+ADAPTER.") from None
+    return to_model(replace(to_checkpoint(merge_adapter(base, adapter)), label=str(location)))
 
 
 def to_checkpoint(model: ModelLike, *, adapter: bool = False) -> Checkpoint:
-    return model._checkpoint if isinstance(model, Model) else normalise_checkpoint(open_stored(model, adapter=adapter))
+    if isinstance(model, Model):
+        return model._checkpoint
+    return normalise_checkpoint(open_stored(model, adapter=True)) if adapter else open(model)._checkpoint
 
 
 def to_stored_checkpoint(model: ModelLike) -> Checkpoint:
     """Return the checkpoint without normalising or dequantising it, unless the model was computed."""
-    return model._stored or model._checkpoint if isinstance(model, Model) else open_stored(model)
+    opened = model if isinstance(model, Model) else open(model)
+    return opened._stored or opened._checkpoint
 
 
 def to_side_files(model: ModelLike) -> Checkpoint:
-    return to_checkpoint(model) if isinstance(model, Model) else open_side_files(model)
+    if isinstance(model, Model) or (isinstance(model, str) and split_adapter(model)):
+        return to_checkpoint(model)
+    return open_side_files(model)
 
 
 def to_model(checkpoint: Checkpoint) -> Model:

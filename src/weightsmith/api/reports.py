@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from weightsmith.api.adapters import open_named_base
 from weightsmith.api.conversion import convert
-from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model, to_stored_checkpoint
+from weightsmith.api.model import Model, ModelLike, open, to_checkpoint, to_model, to_stored_checkpoint
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.engine.options import check_threads, parse_dtype, parse_size
 from weightsmith.errors import WeightsmithError
@@ -16,12 +16,13 @@ from weightsmith.reports.inspect.result import Inspection
 from weightsmith.reports.inspect.survey import survey
 from weightsmith.reports.verify.inputs import Inputs, check, check_libraries
 from weightsmith.reports.verify.result import Verification
+from weightsmith.storage.adapter_suffix import split_adapter
 from weightsmith.tensors.evaluator import open_evaluator
 
 
 def inspect(model: ModelLike) -> Inspection:
     """Tell what a model, an adapter, a delta or a training checkpoint is, from its headers alone."""
-    return survey(to_stored_checkpoint(model) if isinstance(model, Model) else open_stored(model, stream=True))
+    return survey(to_stored_checkpoint(model if isinstance(model, Model) else open(model, stream=True)))
 
 
 def diff(
@@ -70,7 +71,10 @@ def verify(
         raise WeightsmithError("`adapter` excludes `against`. Give one of them.")
     if base is not None and adapter is None and against is None:
         raise WeightsmithError("`base` needs `adapter` or `against`. To compare with one model, use `against`.")
-    if any(isinstance(given, Model) for given in (model, base, adapter, against)):
+    if base is None and isinstance(against, str) and (pair := split_adapter(against)):
+        (base, adapter), against = pair, None
+    locations = [given for given in (model, base, against) if isinstance(given, str)]
+    if any(isinstance(given, Model) for given in (model, base, adapter, against)) or any(map(split_adapter, locations)):
         raise WeightsmithError("verify loads models from their files. Save the model, and give its folder.")
     work = parse_dtype(dtype)
     check_libraries()

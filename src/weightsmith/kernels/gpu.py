@@ -10,6 +10,7 @@ import numpy as np
 from weightsmith.errors import WeightsmithError
 from weightsmith.extras import import_extra
 from weightsmith.kernels.dtypes import FLOAT8, FLOAT32, Array, DType
+from weightsmith.kernels.torch_arrays import from_torch, to_torch, to_torch_dtype
 
 torch = import_extra("torch", "torch", "`device`")
 
@@ -38,7 +39,7 @@ class TorchKernels:
     def combine(
         self, anchor: Array | None, differences: Iterable[tuple[float, Array, Array | None]], work: DType, dtype: DType
     ) -> tuple[Array, int, float, float, float, float]:
-        precision, update = _to_torch_dtype(work), None
+        precision, update = to_torch_dtype(work), None
         for weight, plus, minus in differences:
             change = self._send(plus).to(precision)
             if minus is not None:
@@ -59,15 +60,11 @@ class TorchKernels:
     @_explain_out_of_memory()
     def matmul(self, left: Array, right: Array) -> Array:
         dtype = np.result_type(left, right)
-        work = _to_torch_dtype(dtype) if _products_are_exact() else torch.float64
-        return _receive((self._send(left).to(work) @ self._send(right).to(work)).to(_to_torch_dtype(dtype)), dtype)
+        work = to_torch_dtype(dtype) if _products_are_exact() else torch.float64
+        return from_torch((self._send(left).to(work) @ self._send(right).to(work)).to(to_torch_dtype(dtype)))
 
     def _send(self, array: Array) -> Any:
-        if array.dtype in FLOAT8:
-            array = array.astype(FLOAT32)
-        if min(array.strides, default=0) < 0 or not (array.flags.writeable and array.flags.aligned):
-            array = array.copy()  # torch takes none of these
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_to_torch_dtype(array.dtype)).to(self.device)
+        return to_torch(array.astype(FLOAT32) if array.dtype in FLOAT8 else array).to(self.device)
 
     def _round(self, values: Any, dtype: DType) -> tuple[Array, Any]:
         """Round the values, and return them both as an array and on the device."""
@@ -76,8 +73,8 @@ class TorchKernels:
             return out, self._send(out)
         if values.dtype == torch.float64 and dtype.itemsize == 2:
             values = _round_to_odd(values)
-        rounded = values.to(_to_torch_dtype(dtype))
-        return _receive(rounded, dtype), rounded
+        rounded = values.to(to_torch_dtype(dtype))
+        return from_torch(rounded), rounded
 
 
 def _products_are_exact() -> bool:
@@ -93,12 +90,3 @@ def _round_to_odd(values: Any) -> Any:
     nearest = values.float()
     odd = (nearest.view(torch.int32) - (nearest.abs() > values.abs()).int()) | 1
     return torch.where((nearest == values) | values.isnan(), nearest, odd.view(torch.float32))
-
-
-def _to_torch_dtype(dtype: DType) -> Any:
-    return getattr(torch, dtype.name)
-
-
-def _receive(tensor: Any, dtype: DType) -> Array:
-    integers = tensor.contiguous().view(getattr(torch, f"int{8 * dtype.itemsize}"))
-    return np.asarray(integers.cpu().numpy()).view(dtype)

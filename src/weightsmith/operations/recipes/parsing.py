@@ -1,7 +1,6 @@
 """The grammar of a recipe. A key that mergekit ignores gets a warning, unless it looks misspelt."""
 
 import difflib
-import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -14,6 +13,7 @@ from weightsmith.operations.recipes import schema
 from weightsmith.operations.recipes.reading import YamlValue, describe_unknown
 from weightsmith.operations.recipes.schema import Gradient, InputModel, ModelReference, Recipe, TokenRule, TokenSource
 from weightsmith.operations.recipes.templates import NAMED_TEMPLATES
+from weightsmith.storage.adapter_suffix import split_adapter
 
 MOST_LAYERS = 10_000
 # A stray model or slice is not forgiven, since the merge would lack it.
@@ -138,9 +138,7 @@ class _RecipeParser:
     def read_reference(self, entry: YamlValue) -> ModelReference:
         if not entry.is_mapping:
             text = entry.text()
-            model, plus, adapter = text.rpartition("+")
-            is_pair = plus and model and adapter and not os.path.exists(os.path.expanduser(text))
-            return ModelReference(model.strip(), adapter.strip()) if is_pair else ModelReference(text)
+            return ModelReference(*pair) if (pair := split_adapter(text)) else ModelReference(text)
         keys = self.read_fields(entry, "model", "lora", "override_architecture")
         if keys["override_architecture"]:
             self.warnings.append("override_architecture has no effect, since the tensors are listed from the files")
