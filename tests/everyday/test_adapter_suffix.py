@@ -35,7 +35,7 @@ def test_a_command_gives_what_it_gives_for_the_merged_model(command):
 
 def test_reports_and_deltas():
     succeeds("diff", "base+lora", "merged")
-    assert "llama" in succeeds("inspect", "base+lora").out
+    assert "LlamaForCausalLM" in succeeds("inspect", "base+lora").out
     ws.apply_delta("base", ws.make_delta("base", "base+lora")).save("restored", sync=False)
     assert_same_tensors(read_tensors("restored"), read_tensors("merged"))
     assert "PEFT's unmerged model" in succeeds("verify", "merged", "--against", "base+lora").out

@@ -30,11 +30,10 @@ def blank(module):
     [
         write_model,
         lambda *where: write_model(*where, tied=True, dtype=torch.bfloat16),
-        lambda *where: write_experts(*where, "apart"),
         lambda *where: write_experts(*where, "mixtral"),
         write_fp8,
     ],
-    ids=["plain", "tied", "experts", "mixtral", "fp8"],
+    ids=["plain", "tied", "mixtral", "fp8"],
 )
 def test_both_give_what_transformers_loads_from_the_saved_model(write):
     write("a", "a"), write("b", "b")

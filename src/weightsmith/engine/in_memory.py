@@ -114,9 +114,8 @@ def _find_problem(found: list[Tensor], target: Any) -> str | None:
         return f"The model has {list(found[0].shape)} where the module has {list(target.shape)}"
     if target.is_meta or hasattr(target, "placements"):
         return "The module has offloaded or sharded these, or left them on the meta device"
-    if found[0].is_float and (
-        not target.is_floating_point() or target.element_size() < min(2, found[0].dtype.itemsize)
-    ):
+    is_quantised = not target.is_floating_point() or target.element_size() == 1
+    if is_quantised and found[0].is_float and found[0].dtype != from_torch_dtype(target.dtype):
         return f"The module has quantised these to {target.dtype}"
     if not all(are_equal(found[0], other) for other in found[1:]):
         return "The module ties these, and in the model they differ"
