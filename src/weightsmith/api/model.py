@@ -35,6 +35,8 @@ class Model(Mapping[str, Tensor]):
     `+`, `-`, and `*` or `/` by a number build a linear expression. Nothing is computed until `save`.
     """
 
+    __array_ufunc__ = None  # or else a NumPy number on the left of `*` would take the model for an array
+
     def __init__(self, source: Combination[Checkpoint] | Checkpoint) -> None:
         """Wrap an expression, or a checkpoint as it is stored."""
         self._source = source
@@ -163,6 +165,11 @@ class Model(Mapping[str, Tensor]):
         terms = (f"{float(weight):+g}*{model.label}" for model, weight in self._terms.items())
         return f"<Model {' '.join(terms).removeprefix('+1*')}>"
 
+    def _repr_html_(self) -> str:
+        from weightsmith.reports.notebook import describe_in_html
+
+        return describe_in_html(self._stored or self._checkpoint)
+
     def __add__(self, other: "Model") -> "Model":
         if not isinstance(other, Model):
             return NotImplemented
@@ -178,18 +185,16 @@ class Model(Mapping[str, Tensor]):
         return self * -1
 
     def __mul__(self, factor: float | Fraction) -> "Model":
-        if not isinstance(factor, Real):
+        if (number := to_coefficient(factor)) is None:
             return NotImplemented
-        if not math.isfinite(factor):
-            raise WeightsmithError(f"A model cannot be multiplied by {factor}.")
-        return Model(Combination(((to_fraction(factor), self._expression),)))
+        return Model(Combination(((number, self._expression),)))
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float | Fraction) -> "Model":
-        if not isinstance(divisor, Real):
+        if (number := to_coefficient(divisor)) is None:
             return NotImplemented
-        return self * (1 / to_fraction(divisor))
+        return self * (1 / number)
 
 
 ModelLike = Model | Location
@@ -235,6 +240,17 @@ def to_side_files(model: ModelLike) -> Checkpoint:
     if isinstance(model, Model) or (isinstance(model, str) and split_adapter(model)):
         return to_checkpoint(model)
     return open_side_files(model)
+
+
+def to_coefficient(value: Any) -> Fraction | None:
+    """Read a number of Python, NumPy or torch, or return None if it is none."""
+    if not isinstance(value, Real) and getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if not isinstance(value, Real):
+        return None
+    if not math.isfinite(value):
+        raise WeightsmithError(f"A model cannot be multiplied by {value}.")
+    return to_fraction(value)  # type: ignore[arg-type]
 
 
 def to_model(checkpoint: Checkpoint) -> Model:

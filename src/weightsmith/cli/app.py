@@ -12,11 +12,12 @@ import typer
 
 from weightsmith.cli.flags import list_flags, name_flags
 from weightsmith.cli.legacy import translate_old_flags
+from weightsmith.cli.overview import COMMANDS, Overview
+from weightsmith.cli.slips import check_repeated_flags, correct_refused
 from weightsmith.cli.terminal import say
 from weightsmith.errors import WeightsmithError
 from weightsmith.version import __version__
 
-COMMANDS = "chat-vector calc merge-adapter delta resize-vocab convert merge extract-adapter inspect diff verify"
 REFUSED, INTERRUPTED, BROKEN_PIPE = 2, 130, 141  # the last two as a shell reports SIGINT and SIGPIPE
 
 
@@ -29,14 +30,12 @@ def _show_version(wanted: bool) -> None:
 def _accept_global_options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Weight surgery for language models.
-
-    MODEL is a folder, one weights file, or a Hub id with an optional @revision.
-    """
+    """Take the options that come before a command."""
 
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
+        cls=Overview,
         callback=_accept_global_options,
         no_args_is_help=True,
         add_completion=False,
@@ -47,9 +46,9 @@ def build_app() -> typer.Typer:
     for name in COMMANDS.split():
         command = importlib.import_module(f"weightsmith.cli.commands.{name.replace('-', '_')}").command
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name, short_help=command.info.help)
-        else:  # without a short_help, the list of commands cuts each line to fit
-            app.command(name, short_help=(command.__doc__ or "").partition("\n")[0])(command)
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
     return app
 
 
@@ -63,9 +62,11 @@ def run(arguments: Sequence[str]) -> int:
 
 def _run_and_report(arguments: Sequence[str]) -> int:
     program = typer.main.get_command(build_app())
+    arguments = translate_old_flags(arguments)
     try:
         try:
-            program.main(translate_old_flags(arguments), "weightsmith", windows_expand_args=False)
+            check_repeated_flags(arguments)
+            program.main(arguments, "weightsmith", windows_expand_args=False)
         except SystemExit as done:
             if isinstance(done.__context__, BrokenPipeError):  # typer turns it into status 1
                 return BROKEN_PIPE
@@ -76,7 +77,8 @@ def _run_and_report(arguments: Sequence[str]) -> int:
     except BrokenPipeError:
         raise
     except (WeightsmithError, OSError, MemoryError) as error:
-        say(f"error: {name_flags(str(error), list_flags(program)) or 'out of memory'}")
+        message = correct_refused(arguments, program) or name_flags(str(error), list_flags(program))
+        say(f"error: {message or 'out of memory'}")
     except Exception:  # status 1 would read as "diff found a difference"
         sys.excepthook(*sys.exc_info())
         say("error: this is a bug in weightsmith. Please report it with the traceback above.")

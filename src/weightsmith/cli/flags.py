@@ -10,6 +10,7 @@ _ARGUMENT = re.compile(r"`(?P<name>[a-z_]+)(=(?P<value>[^`]+))?`")
 _IRREGULAR = {
     "`rename={OLD: NEW}`": "--rename OLD=NEW",
     "`subtracted_twice=False`": "--subtracted-once",
+    "`settings`": "--set",
     "`sync=False`": "--no-sync",
 }
 

@@ -9,8 +9,10 @@ from fractions import Fraction
 import numpy as np
 import xxhash
 
+from weightsmith.engine.code_digest import digest_code
 from weightsmith.storage.source import Source
 from weightsmith.tensors.sums import ChainedSum
+from weightsmith.tensors.user_functions import UserFunction
 
 _PLAIN = (str, int, float, type(None), slice, Fraction, Enum, np.dtype, np.generic)
 
@@ -39,6 +41,8 @@ def digest(value: object) -> str:
         if id(value) not in known:
             if isinstance(value, Source):
                 known[id(value)] = value.identity
+            elif isinstance(value, UserFunction):
+                known[id(value)] = digest_code(value.function)
             else:
                 contents = describe([getattr(value, field.name) for field in fields(value)])
                 known[id(value)] = describe(f"{type(value).__qualname__}{contents}".encode())

@@ -27,7 +27,7 @@ def list_parameters(checkpoint: Checkpoint) -> dict[str, Tensor]:
     if checkpoint.kind is Kind.ADAPTER:
         return dict(checkpoint.tensors)
     structure = Structure(checkpoint)
-    loaded, parameters = structure.loaded_tensors, {}
+    loaded, parameters = structure.loaded_tensors, dict[str, Tensor]()
     for name, view in structure.parameters.items():
         if view.unsupported or not view.fits(loaded):
             parameters |= {stored: loaded[stored] for stored in view.names}

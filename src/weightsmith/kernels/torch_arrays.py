@@ -35,3 +35,8 @@ def from_torch(tensor: Any) -> Array:
     dtype = from_torch_dtype(tensor.dtype)
     integers = tensor.detach().contiguous().view(to_torch_dtype(np.dtype(f"i{dtype.itemsize}")))
     return np.asarray(integers.cpu().numpy()).view(dtype)
+
+
+def to_array(values: Any) -> Array:
+    """Return a torch tensor, or anything that NumPy takes, as an array."""
+    return from_torch(values) if hasattr(values, "detach") else np.asarray(values)

@@ -26,15 +26,16 @@ def grow_vocabulary(
     add_tokens: Sequence[str] = (),
     pad_to_multiple: int = 1,
     pad_token: str | None = None,
+    special_tokens: Sequence[str] = (),
 ) -> Checkpoint:
     """Give every token a row. New rows start at the mean of the real ones, and no row is cut."""
     roles, old = find_roles(model.tensors), read_vocabulary(model.files)
     if not roles.rows:
         raise WeightsmithError(f"{model.label} has no tensor that weightsmith knows as a token embedding.")
-    if pad_to_multiple < 1 or "" in (*add_tokens, pad_token):
+    if pad_to_multiple < 1 or "" in (*add_tokens, *special_tokens, pad_token):
         raise WeightsmithError("Tokens cannot be empty, and the multiple to pad to must be at least 1.")
     files = model.files if tokenizer is None else _with_tokenizer(model, old, tokenizer)
-    files = _with_added(files, add_tokens, pad_token, model.label)
+    files = _with_added(files, add_tokens, special_tokens, pad_token, model.label)
     new = read_vocabulary(files)
     needed = max([roles.common_rows - 1, *find_tokens_without_rows(roles, new, files)]) + 1
     size = -(-needed // pad_to_multiple) * pad_to_multiple
@@ -95,8 +96,10 @@ def _with_tokenizer(model: Checkpoint, old: Vocabulary | None, tokenizer: SideFi
     return with_chat_of(files, model.files if keeps_template else tokenizer)
 
 
-def _with_added(files: SideFiles, add_tokens: Sequence[str], pad_token: str | None, label: str) -> SideFiles:
-    wanted = dict.fromkeys([*add_tokens, *filter(None, [pad_token])])
+def _with_added(
+    files: SideFiles, add_tokens: Sequence[str], special: Sequence[str], pad_token: str | None, label: str
+) -> SideFiles:
+    wanted = dict.fromkeys([*add_tokens, *special, *filter(None, [pad_token])])
     if not wanted:
         return files
     if not (vocabulary := read_vocabulary(files)):
@@ -104,6 +107,8 @@ def _with_added(files: SideFiles, add_tokens: Sequence[str], pad_token: str | No
     absent = [text for text in wanted if text not in vocabulary.ids]
     ids = vocabulary.ids | {text: id for id, text in enumerate(absent, vocabulary.size)}
     tokens = {ids[text]: editing.Token(text, read_token_flags({"special": text == pad_token})) for text in absent}
+    for text in special:  # also those that it has as ordinary tokens
+        tokens[ids[text]] = editing.Token(text, read_token_flags({**vocabulary.added.get(text, {}), "special": True}))
     files = editing.with_tokens(files, vocabulary, tokens)
     if pad_token:
         files = editing.with_special_token(files, "pad_token", pad_token)

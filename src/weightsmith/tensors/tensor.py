@@ -48,6 +48,10 @@ class Tensor(Node, ABC):
     def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
         """Return a bounded, non-empty box in `dtype`, or in `precision` for None. Callers must not write to it."""
 
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        """Show itself in a notebook, where the whole graph would fill pages."""
+        printer.text(f"<lazy tensor {self.dtype} {list(self.shape)}; read() gives its values>")
+
     @property
     def bounds(self) -> Box:
         return whole(self.shape)

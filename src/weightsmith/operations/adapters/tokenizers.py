@@ -20,7 +20,7 @@ from weightsmith.tokenizer.chat import (
 from weightsmith.tokenizer.editing import read_special_token, with_ids_moved
 from weightsmith.tokenizer.vocabulary import Vocabulary, read_vocabulary
 
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def with_tokenizer_of(merged: Checkpoint, base: Checkpoint, adapters: Sequence[tuple[Checkpoint, float]]) -> Checkpoint:
@@ -37,7 +37,8 @@ def with_tokenizer_of(merged: Checkpoint, base: Checkpoint, adapters: Sequence[t
     return _with_chat(merged, base, template_sources[0], template_sources[1:]) if template_sources else merged
 
 
-def _with_vocabulary(merged: Checkpoint, base: Checkpoint, vocabularies: Mapping[Checkpoint, Vocabulary]) -> Checkpoint:
+def choose_vocabulary(vocabularies: Mapping[Checkpoint, Vocabulary]) -> tuple[Checkpoint, Vocabulary]:
+    """Choose the adapter with the largest vocabulary, which must contain the others."""
     source, new = max(vocabularies.items(), key=lambda item: item[1].size)
     for other, vocabulary in vocabularies.items():
         if clashes := list_displaced(vocabulary, new):
@@ -45,6 +46,11 @@ def _with_vocabulary(merged: Checkpoint, base: Checkpoint, vocabularies: Mapping
                 f"{source.label} and {other.label} were trained with different tokens at the same ids: "
                 f"{abridge(clashes)}. Merge them into separate models."
             )
+    return source, new
+
+
+def _with_vocabulary(merged: Checkpoint, base: Checkpoint, vocabularies: Mapping[Checkpoint, Vocabulary]) -> Checkpoint:
+    source, new = choose_vocabulary(vocabularies)
     old = read_vocabulary(base.files) or new
     if moved := list_displaced(old, new):
         _check_related(merged, base, source, old.overlap(new))
@@ -70,7 +76,7 @@ def _with_vocabulary(merged: Checkpoint, base: Checkpoint, vocabularies: Mapping
 
 
 def _with_chat(merged: Checkpoint, base: Checkpoint, source: Checkpoint, others: Sequence[Checkpoint]) -> Checkpoint:
-    processors = {name: source.files[name] for name in _PROCESSOR_FILES if name in source.files}
+    processors = {name: source.files[name] for name in PROCESSOR_FILES if name in source.files}
     files, templates, replaced = source.files, read_named_templates(source.files), read_named_templates(base.files)
     if not read_vocabulary(files):
         files = merged.files.tokenizer.without([TOKENIZER_CONFIG, SPECIAL_TOKENS]).with_files(files)

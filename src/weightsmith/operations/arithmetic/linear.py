@@ -36,12 +36,16 @@ def sum_weights(terms: Iterable[Term]) -> Fraction:
 
 
 def combine(
-    terms: Sequence[Term], exclude: Sequence[str], template_source: int, chat_token_rows: bool = False
+    terms: Sequence[Term],
+    exclude: Sequence[str],
+    template_source: int,
+    chat_token_rows: bool = False,
+    function: Callable[..., Tensor] | None = None,
 ) -> tuple[Checkpoint, list[str]]:
     """Return the sum, and the names of the embeddings and heads that are excluded from it.
 
     The first term gives the side files, dtypes and vocabulary, and the values of excluded tensors. The term number
-    `template_source` gives the chat template and stop tokens.
+    `template_source` gives the chat template and stop tokens. `function(name, *tensors)` takes the place of the sum.
     """
     refuse(
         f"The rows of {model.label} are differences by position, not by token. Use `weightsmith delta apply`."
@@ -59,7 +63,7 @@ def combine(
         rows_are_combined=bool(line_up.token_axes.keys() - excluded),
         chat_token_rows=chat_token_rows,
     )
-    result = shared.pack(_LinearSum(terms, alignment).build(line_up, excluded, result))
+    result = shared.pack(_LinearSum(terms, alignment, function).build(line_up, excluded, result))
     if template_source and (chat := terms[template_source].checkpoint).files:
         given = "chat template and stop tokens" if read_chat_template(chat.files) else "stop tokens"
         result = replace(result, files=with_chat_of(result.files, chat.files)).with_note(f"{given} from {chat.name}")
@@ -72,7 +76,10 @@ def combine(
 
 
 class _LinearSum:
-    def __init__(self, terms: Sequence[Term], alignment: TokenAlignment | None) -> None:
+    def __init__(
+        self, terms: Sequence[Term], alignment: TokenAlignment | None, function: Callable[..., Tensor] | None
+    ) -> None:
+        self.function = function
         self.terms, self.alignment, self.models = terms, alignment, [model for _, model in terms]
         self.is_delta, self.fates = sum_weights(terms) == 0, Fates()
         # A delta holds these as values, not as differences, so they must never be added to anything.
@@ -115,7 +122,8 @@ class _LinearSum:
         if len(tensors) == 1 and is_whole[0]:
             self.fates.unmatched.append(name)
             return combine_tensors(None)
-        usable_column, compute = Column(name, usable, axis), partial(combine_tensors, self._sum)
+        usable_column = Column(name, usable, axis)
+        compute = partial(combine_tensors, partial(self.function, name) if self.function else self._sum)
         return self.fates.decide(usable_column, self.models, compute, copy, fallback=fallback, excluded=excluded)
 
     def _sum(self, *tensors: Tensor) -> Tensor:

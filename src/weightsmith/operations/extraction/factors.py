@@ -8,14 +8,14 @@ import numpy as np
 from weightsmith.errors import pluralise
 from weightsmith.history import Note
 from weightsmith.kernels.dtypes import FLOAT64, Array
-from weightsmith.tensors.evaluator import Evaluator
+from weightsmith.tensors.evaluator import Evaluator, NotFiniteError
 from weightsmith.tensors.formulas import BlockSum, map_blocks, sum_blocks
 from weightsmith.tensors.graph import Statistic, list_statistics
 from weightsmith.tensors.products import multiply_elements
-from weightsmith.tensors.spectra import compute_top_singular
+from weightsmith.tensors.spectra import Factor, Singular, compute_top_singular
 from weightsmith.tensors.stored import zeros
-from weightsmith.tensors.tensor import Tensor
-from weightsmith.tensors.views import concatenate, reshape
+from weightsmith.tensors.tensor import Tensor, choose_working_dtype
+from weightsmith.tensors.views import concatenate, narrow, reshape
 
 LOW_SHARE = 0.5
 
@@ -42,8 +42,39 @@ class Factors(NamedTuple):
 
 def factorise(change: Tensor, rank: int) -> Factors:
     """Split a change into two factors that share its singular values, with zeros where the rank is too large."""
-    left, values, right = compute_top_singular(change, rank)
-    energies = Energies(values, sum_blocks(_sum_squares, change))
+    return _share_values(compute_top_singular(change, rank), sum_blocks(_sum_squares, change), rank)
+
+
+def refactorise(up: Tensor, down: Tensor, rank: int) -> Factors:
+    """Do as `factorise` does for `up @ down`, without forming the product."""
+    (rows, inner), columns = up.shape, down.shape[1]
+    count, solved = min(rows, inner, columns), SingularOfProduct(up, down)
+    dtype, shapes = choose_working_dtype(up.dtype, down.dtype), ((rows, count), (count,), (count, columns))
+    left, values, right = (Factor(dtype, shape, solved, index) for index, shape in enumerate(shapes))
+    kept = min(rank, count)
+    top = Singular(narrow(left, 1, 0, kept), narrow(values, 0, 0, kept), narrow(right, 0, 0, kept))
+    return _share_values(top, sum_blocks(_sum_squares, values), rank)
+
+
+@dataclass(frozen=True, eq=False)
+class SingularOfProduct(Statistic[tuple[Array, ...]]):
+    """The SVD of `up @ down`, from that of the product of their triangular QR factors."""
+
+    up: Tensor
+    down: Tensor
+
+    def compute(self, evaluator: Evaluator) -> tuple[Array, ...]:
+        factors = self.up.read((), FLOAT64, evaluator), self.down.read((), FLOAT64, evaluator).T
+        if not all(np.isfinite(factor).all() for factor in factors):
+            raise NotFiniteError(self.up.dtype)
+        (outputs, upper), (inputs, lower) = map(np.linalg.qr, factors)
+        left, values, right = np.linalg.svd(upper @ lower.T, full_matrices=False)
+        return outputs @ left, values, right @ inputs.T
+
+
+def _share_values(singular: Singular, whole: BlockSum, rank: int) -> Factors:
+    left, values, right = singular
+    energies = Energies(values, whole)
     roots, spare = map_blocks(_take_roots, values, energies), rank - values.size
     up = concatenate(
         [multiply_elements(left, reshape(roots, (1, roots.size))), zeros(left.dtype, (left.shape[0], spare))], 1

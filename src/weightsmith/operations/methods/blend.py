@@ -14,6 +14,7 @@ from weightsmith.tensors.tensor import Tensor
 class Blend:
     """One tensor of each model, all of one shape and dtype, with the parameters that apply to it."""
 
+    name: str
     base: Tensor | None
     models: Sequence[Tensor]  # without the base, where the method sets it apart
     per_model: Mapping[str, Sequence[float]]  # parameters with a value for each model

@@ -29,6 +29,11 @@ class Method:
     fewest: int = 1  # models, not counting a base that is set apart
     most: float = math.inf
     random: bool = False
+    is_plug_in: bool = False  # its parameters mean what it likes, whatever ours of the same names do
+
+    @property
+    def defaults(self) -> Defaults:
+        return {**self.per_model, **self.shared}
 
 
 def _define_pruning(how: pruning.Pruning, *, vote: bool, normalize: bool = False, **each: float) -> Method:
@@ -70,9 +75,7 @@ METHODS = {
     "ramplus_tl": Method(selective.ramplus_tl, Base.REQUIRED, shared=_RAM | {"r": 0.1, "alpha": 0.2}),
 }
 
-_DEFAULTS = {
-    name: value for method in METHODS.values() for name, value in {**method.per_model, **method.shared}.items()
-}
+_DEFAULTS = {name: value for method in METHODS.values() for name, value in method.defaults.items()}
 _DEFAULTS["int8_mask"] = False  # only tunes mergekit's memory
 PARAMETERS = tuple(_DEFAULTS)
 SWITCHES = frozenset(name for name, value in _DEFAULTS.items() if isinstance(value, bool))

@@ -157,7 +157,7 @@ class Blender:
         try:
             shared = resolve_parameters(method.shared, group.levels, name, depth)
             per_model = {key: [value[key] for value in values] for key in method.per_model}
-            blend = Blend(base, models, per_model, shared, ascii((self.seed, self.recipe.name, drawn_as)))
+            blend = Blend(name, base, models, per_model, shared, ascii((self.seed, self.recipe.name, drawn_as)))
             return reshape(cast(method.function(blend), dtype), like.shape)
         except WeightsmithError as error:
             self.fates.reject(f"{self.recipe.merge_method}: {error}", name)

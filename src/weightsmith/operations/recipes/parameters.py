@@ -55,7 +55,7 @@ def list_bounded_values(recipe: schema.Recipe) -> Iterator[tuple[str, float, flo
         (name, point)
         for holder in _list_holders(recipe)
         for name, rules in holder.parameters.items()
-        if name in method.per_model or name in method.shared
+        if name in method.defaults and not method.is_plug_in
         for rule in rules
         for point in rule.value
     ]
@@ -70,7 +70,7 @@ def find_unused_parameters(recipe: schema.Recipe) -> Iterator[str]:
     method = METHODS[recipe.merge_method]
     for holder in _list_holders(recipe):
         for name in holder.parameters:
-            if name not in method.per_model and name not in method.shared:
+            if name not in method.defaults:
                 yield name
             elif name in method.shared and isinstance(holder, schema.InputModel):
                 yield f"{name} on a single model"

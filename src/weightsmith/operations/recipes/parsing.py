@@ -8,7 +8,8 @@ from typing import Literal
 from weightsmith import limits
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import NAMED_FLOATS
-from weightsmith.operations.methods.table import METHODS, PARAMETERS, RANGES, SWITCHES
+from weightsmith.operations.methods.plug_ins import list_methods
+from weightsmith.operations.methods.table import METHODS, PARAMETERS, RANGES, SWITCHES, Defaults
 from weightsmith.operations.recipes import schema
 from weightsmith.operations.recipes.reading import YamlValue, describe_unknown
 from weightsmith.operations.recipes.schema import Gradient, InputModel, ModelReference, Recipe, TokenRule, TokenSource
@@ -47,6 +48,7 @@ def parse_recipes(documents: Sequence[object], label: str, warnings: list[str]) 
 class _RecipeParser:
     def __init__(self, warnings: list[str]) -> None:
         self.warnings = warnings
+        self.plug_in: Defaults = {}  # the parameters of the document's method, if it is a user's
 
     def drop_ignored(self, entry: YamlValue, known: Collection[str], kind: str = "key") -> YamlValue:
         """Drop the keys that mergekit ignores, so that the result is the model that mergekit made."""
@@ -66,15 +68,22 @@ class _RecipeParser:
         return self.drop_ignored(entry, known).fields(*known)
 
     def read_parameters(self, entry: YamlValue) -> schema.Parameters:
-        given = self.drop_ignored(entry, PARAMETERS, "parameter").mapping()
+        given = self.drop_ignored(entry, [*self.plug_in, *PARAMETERS], "parameter").mapping()
         return {name: self.read_rules(name, setting) for name, setting in given.items()}
 
     def read_rules(self, name: str, entry: YamlValue) -> tuple[Gradient, ...]:
         items = entry.items() if entry.is_list else [entry]
         if not any(item.is_mapping for item in items):
-            return (Gradient(None, _parse_gradient(name, entry)),)
+            return (Gradient(None, self.read_gradient(name, entry)),)
         rules = (self.read_fields(item, "filter", "value") for item in items)
-        return tuple(Gradient(_parse_filter(rule["filter"]), _parse_gradient(name, rule["value"])) for rule in rules)
+        return tuple(Gradient(_parse_filter(rule["filter"]), self.read_gradient(name, rule["value"])) for rule in rules)
+
+    def read_gradient(self, name: str, entry: YamlValue) -> tuple[float, ...]:
+        if not (points := entry.items() if entry.is_list else [entry]):
+            raise entry.error("the list is empty")
+        is_switch = isinstance(self.plug_in[name], bool) if name in self.plug_in else name in SWITCHES
+        bounds = () if name in self.plug_in else RANGES.get(name, ())
+        return tuple(point.switch() if is_switch else point.number(*bounds) for point in points)
 
     def read_recipe(self, entry: YamlValue) -> Recipe:
         keys = self.read_fields(entry, *Recipe.__annotations__, "tokenizer_source")
@@ -84,9 +93,11 @@ class _RecipeParser:
         tokenizer = (
             schema.Tokenizer(self.read_tokenizer_source(keys["tokenizer_source"])) if keys["tokenizer_source"] else None
         )
+        method = read_method(keys["merge_method"])
+        self.plug_in = METHODS[method].defaults if METHODS[method].is_plug_in else {}
         return Recipe(
             name=keys["name"].text() if keys["name"] else None,
-            merge_method=keys["merge_method"].choice("method", METHODS),
+            merge_method=method,
             base_model=self.read_reference(keys["base_model"]) if keys["base_model"] else None,
             models=tuple(map(self.read_model, keys["models"].items())),
             slices=self.read_slices(keys["slices"]),
@@ -185,6 +196,10 @@ class _RecipeParser:
         return TokenRule(TokenSource("model_token", self.read_reference(keys["model"]), token, id), force)
 
 
+def read_method(entry: YamlValue) -> str:
+    return entry.choice("method", list_methods(entry.text().strip().lower()))
+
+
 def _require_one(entry: YamlValue, keys: dict[str, YamlValue], *names: str) -> None:
     if sum(bool(keys[name].value) for name in names) != 1:
         raise entry.error(f"give exactly one of {', '.join(names[:-1])} and {names[-1]}")
@@ -213,9 +228,3 @@ def _parse_chat_template(entry: YamlValue) -> str | None:
 
 def _parse_filter(entry: YamlValue) -> str | None:
     return None if entry.value in (None, "", "*") else entry.text()
-
-
-def _parse_gradient(name: str, entry: YamlValue) -> tuple[float, ...]:
-    if not (points := entry.items() if entry.is_list else [entry]):
-        raise entry.error("the list is empty")
-    return tuple(point.switch() if name in SWITCHES else point.number(*RANGES.get(name, ())) for point in points)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, ClassVar
 
+import numpy as np
 import yaml
 
 from weightsmith.errors import WeightsmithError, abridge
@@ -106,12 +107,12 @@ class YamlValue:
 
     @property
     def is_list(self) -> bool:
-        return isinstance(self.value, list | tuple)
+        return isinstance(self.value, list | tuple) or (isinstance(self.value, np.ndarray) and self.value.ndim > 0)
 
     def items(self) -> list["YamlValue"]:
         if self and not self.is_list:
             raise self._expected("a list, with a dash before each item")
-        return [self._child(item, f"[{index}]") for index, item in enumerate(self.value or ())]
+        return [self._child(item, f"[{index}]") for index, item in enumerate(self.value if self else ())]
 
     def mapping(self) -> dict[str, "YamlValue"]:
         if self and not self.is_mapping:
@@ -139,7 +140,7 @@ class YamlValue:
         is_number = isinstance(self.value, Real) and not isinstance(self.value, bool)
         if not is_number and not (isinstance(self.value, str) and _NUMBER.fullmatch(self.value.strip())):
             raise self._expected("a number such as 0.5 or 1e-3")
-        if not abs(number := float(self.value)) < 1e30:
+        if not abs(number := float(str(self.value) if isinstance(self.value, np.floating) else self.value)) < 1e30:
             raise self._expected("a finite number")
         if not least <= number <= most:
             raise self._expected(f"at least {least:g}" if number < least else f"at most {most:g}")

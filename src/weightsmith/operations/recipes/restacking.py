@@ -51,7 +51,7 @@ def update_layer_settings(result: Checkpoint, primary: Structure, module: str, s
     if rearranged and not changed and not any(map(_PERIODS.fullmatch, section)):
         raise WeightsmithError(
             f"{primary.checkpoint.label} has layers of several kinds, and weightsmith finds no setting that says "
-            f"which is which. The slices put another kind at layer {rearranged[0]}."
+            f"which is which. The new order puts another kind at layer {rearranged[0]}."
         )
     changed = {key: value for key, value in (changes | changed).items() if value != section.get(key)}
     section |= changed
@@ -104,7 +104,9 @@ def _move_setting(key: str, old: Any, count: int, sources: Sequence[tuple[Any, i
     if key in _DENSE_COUNTS and isinstance(old, int):
         dense = [number < first_sparse for first_sparse, number in sources]
         if dense != sorted(dense, reverse=True):
-            raise WeightsmithError(f"The slices put a dense layer after one with experts, which {key} cannot express.")
+            raise WeightsmithError(
+                f"The new order puts a dense layer after one with experts, which {key} cannot express."
+            )
         return sum(dense)
     is_pattern = isinstance(old, str) and key.endswith("_pattern")
     if (is_pattern or isinstance(old, list)) and len(old) == count and not _NOT_PER_LAYER.search(key):

@@ -71,19 +71,27 @@ def find_commonest_template(models: Sequence[Checkpoint]) -> Checkpoint | None:
 
 def with_template(result: Checkpoint, wanted: str | None, models: Sequence[Checkpoint]) -> Checkpoint:
     """Set the template that the recipe asks for. By default a tokenizer keeps its own, or takes the commonest."""
-    vocabulary, stops = read_vocabulary(result.files), []
-    if wanted not in (None, "auto"):
-        named = NAMED_TEMPLATES.get(wanted)
-        source = SideFiles({TEMPLATE_FILE: memory_file(TEMPLATE_FILE, str(named or wanted).encode(errors="replace"))})
-        files = chat.with_template_of(result.files, source)
-        result = replace(result, files=files).with_note("chat template from the recipe")
-        stops = [named.end_of_turn] if named and named.end_of_turn else []
-        result = result.with_warning(_LACKING, (t for t in stops if not vocabulary or t not in vocabulary.ids))
+    stops: list[str] = []
+    if wanted is not None and wanted != "auto":
+        result, stops = set_template(result.with_note("chat template from the recipe"), wanted, _LACKING)
     elif wanted or not chat.read_chat_template(result.files):
         result = _with_commonest(result, models, insist=bool(wanted))
     for model in models:  # a base often has the template, but not the stop token that its fine-tunes learnt
         if other := read_vocabulary(model.files):
             stops += [token for token in chat.list_stop_tokens(model.files) if token in other.added]
+    return with_stop_tokens(result, stops)
+
+
+def set_template(result: Checkpoint, wanted: str, if_lacking: str) -> tuple[Checkpoint, list[str]]:
+    """Set a template by its name or text, and return the tokens that end its turns. Warn of any that are absent."""
+    named, vocabulary = NAMED_TEMPLATES.get(wanted), read_vocabulary(result.files)
+    source = SideFiles({TEMPLATE_FILE: memory_file(TEMPLATE_FILE, str(named or wanted).encode(errors="replace"))})
+    result = replace(result, files=chat.with_template_of(result.files, source))
+    stops = [named.end_of_turn] if named and named.end_of_turn else []
+    return result.with_warning(if_lacking, (t for t in stops if not vocabulary or t not in vocabulary.ids)), stops
+
+
+def with_stop_tokens(result: Checkpoint, stops: Sequence[str]) -> Checkpoint:
     files, added = chat.add_stop_tokens(result.files, stops)
     return replace(result, files=files).with_note("stop tokens added, since the chat template uses them", added)
 

@@ -1,0 +1,21 @@
+"""Several adapters as one."""
+
+from collections.abc import Sequence
+from operator import index
+
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
+from weightsmith.errors import WeightsmithError
+from weightsmith.operations.combining import stacking
+
+
+def combine_adapters(*adapters: ModelLike, weights: Sequence[float] | None = None, rank: int | None = None) -> Model:
+    """Return one LoRA whose update is the weighted sum of the adapters' updates. It needs no base.
+
+    Its rank is the sum of theirs. A lower `rank` gives the nearest LoRA of that rank, and the report of `save` tells
+    how much of the update that keeps.
+    """
+    if not adapters or any(isinstance(adapter, list | tuple) for adapter in adapters):
+        raise WeightsmithError("combine_adapters takes each adapter as an argument. Put a * before a list of them.")
+    opened = [to_checkpoint(adapter, adapter=True) for adapter in adapters]
+    numbers = [1.0] * len(opened) if weights is None else [float(weight) for weight in weights]
+    return to_model(stacking.combine_adapters(opened, numbers, None if rank is None else index(rank)))

@@ -1,0 +1,30 @@
+"""Reading options that are written as KEY=VALUE."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from weightsmith.errors import WeightsmithError
+
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}
+
+
+def split_pairs(flag: str, form: str, texts: Sequence[str] | None) -> list[tuple[str, str]]:
+    if malformed := [text for text in texts or () if "=" not in text]:
+        raise WeightsmithError(f"{flag} expects {form}, not {malformed[0]}.")
+    return [(key, value) for key, _, value in (text.partition("=") for text in texts or ())]
+
+
+def to_dict(flag: str, pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise WeightsmithError(f"{flag} gives {twice[0]} twice. Keep one; a list is written as '[1, 2]'.")
+    return dict(pairs)
+
+
+def parse_value(text: str) -> Any:
+    """Read JSON. Anything else is text."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return _PYTHON_WORDS.get(text, text)

@@ -1,0 +1,1 @@
+"""Several LoRAs as one, without their base."""

@@ -1,0 +1,1 @@
+"""Changes to one model that need no arithmetic."""

@@ -1,0 +1,72 @@
+"""Finding the settings that contradict a model's tensors."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from weightsmith.checkpoint import Checkpoint
+from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.naming.loading import predict_loading
+from weightsmith.naming.structure import LAYER_COUNTS, Structure
+
+_SIZES = ("_size", "_dim", "n_embd", "d_model")  # endings of keys
+
+
+def check_settings(
+    before: Checkpoint, after: Checkpoint, alone: Mapping[str, Checkpoint], settings: Mapping[str, Any]
+) -> None:
+    """Refuse settings that bring new faults. `alone` has the model with each setting by itself, to tell which did."""
+    known = set(_list_faults(before, before))
+
+    def list_new_faults(model: Checkpoint) -> list[str]:
+        return [fault for fault in _list_faults(model, before) if fault not in known]
+
+    if faults := list_new_faults(after):
+        keys = [key for key, model in alone.items() if list_new_faults(model)] or list(alone)
+        stated = abridge(f"{key}={json.dumps(settings[key]):.60}" for key in keys)
+        counts_layers = any(key.rpartition(".")[2] in LAYER_COUNTS for key in keys)
+        advice = "Choose layers with `layers`." if counts_layers else "Leave it out, or give a value that fits."
+        advice = "`weightsmith resize-vocab` changes the vocabulary." if "vocab_size" in keys else advice
+        raise WeightsmithError(f"{stated} contradicts the tensors of {before.label}: {abridge(faults, 3)}. {advice}")
+
+
+def _list_faults(model: Checkpoint, before: Checkpoint) -> Iterator[str]:
+    if info := predict_loading({name: tensor.shape for name, tensor in model.tensors.items()}, model.files.config):
+        yield from map(str, info.mismatched_keys)
+        yield from (f"{name} would be missing" for name in info.missing_keys)
+    yield from _compare_sections(model, before.files.config, model.files.config, guess_sizes=not info)
+    if info:
+        yield from (f"{name} would not be loaded" for name in info.unexpected_keys)
+        yield from _list_unloaded(model, before, set(info.shapes))
+
+
+def _list_unloaded(model: Checkpoint, before: Checkpoint, certain: set[str]) -> Iterator[str]:
+    """List the parameters that a setting switches off, such as biases. The table knows their names all the same."""
+    shapes = {name: tensor.shape for name, tensor in before.tensors.items()}
+    if earlier := predict_loading(shapes, before.files.config):
+        lost = (name for name in earlier.shapes if name in earlier.loaded and name not in certain)
+        yield from (f"{name} would not be loaded" for name in lost if earlier.model.model_class == _get_class(model))
+
+
+def _get_class(model: Checkpoint) -> str | None:
+    return Structure(model).architecture.model_class
+
+
+def _compare_sections(
+    model: Checkpoint, old: Mapping[str, Any], new: Mapping[str, Any], guess_sizes: bool
+) -> Iterator[str]:
+    """Look at what needs no knowledge of the architecture: counts of layers, and sizes that the tensors showed."""
+    sizes = list({size for tensor in model.tensors.values() for size in tensor.shape})
+    for key, value in new.items():
+        was = old.get(key)
+        if isinstance(value, dict) and isinstance(was, dict):
+            yield from _compare_sections(model, was, value, guess_sizes)
+        elif value != was and key in LAYER_COUNTS:
+            counts = [len(layers) for layers in Structure(model).stacks.values()]
+            if was in counts and value not in counts:
+                yield f"they have {was} layers"
+        elif guess_sizes and key.endswith(_SIZES) and was in sizes and value not in sizes:
+            yield f"they have axes of {was}, and none of {value}"
+    types, count = new.get("layer_types"), new.get(LAYER_COUNTS[0])
+    if isinstance(types, list) and count is not None and len(types) != count:
+        yield f"layer_types has {len(types)} entries for {count} layers"

@@ -1,0 +1,40 @@
+"""Dropping and renaming tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from weightsmith.checkpoint import Checkpoint
+from weightsmith.errors import WeightsmithError
+from weightsmith.naming.matching import rename_tensors
+
+
+def drop(model: Checkpoint, globs: Sequence[str]) -> Checkpoint:
+    dropped: set[str] = set()
+    for glob in globs:
+        if not (found := _match(model, glob)):
+            advice = (
+                f"Did you mean `drop={f'*{glob}*'!r}`?" if _match(model, f"*{glob}*") else "See `weightsmith inspect`."
+            )
+            raise WeightsmithError(f"`drop={glob!r}` matches the whole name of no tensor in {model.label}. {advice}")
+        dropped.update(found)
+    if not (kept := {name: tensor for name, tensor in model.tensors.items() if name not in dropped}):
+        raise WeightsmithError(f"`drop={list(globs)!r}` leaves nothing of {model.label}.")
+    return replace(model, tensors=kept).with_note("dropped, as asked", (n for n in model.tensors if n in dropped))
+
+
+def _match(model: Checkpoint, glob: str) -> list[str]:
+    return [name for name in model.tensors if fnmatchcase(name, glob)]
+
+
+def rename(model: Checkpoint, replacements: Mapping[str, str]) -> Checkpoint:
+    """Make each replacement in turn, at its first place in a name. So an empty text adds a prefix."""
+    names = {name: name for name in model.tensors}
+    for old, new in replacements.items():
+        if not any(old in name for name in names.values()):
+            raise WeightsmithError(
+                f"No name in {model.label} has {old!r} in it, so there is nothing to rename. `rename` takes a part of "
+                "a name as it is, and no pattern."
+            )
+        names = {stored: name.replace(old, new, 1) for stored, name in names.items()}
+    return rename_tensors(replace(model, label=f"After renaming, {model.label}"), names, "renamed, as asked")
