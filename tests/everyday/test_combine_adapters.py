@@ -21,6 +21,7 @@ from support.models import (
 )
 
 MODULE = QUERY.removesuffix(".weight")
+pytestmark = pytest.mark.filterwarnings("error:.*adapter keys", "ignore:Setting `save_embedding_layers`")
 ADDED = ("<a>", "<b>")
 EXPERTS = {"targets": ["q_proj"], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
 TOKENS = {"trainable_token_indices": [8, 9]}
@@ -67,9 +68,9 @@ def test_different_ranks_alphas_and_targets():
 def test_it_agrees_with_pefts_own_concatenation():
     write_llama("base")
     write_adapters([lora(["q_proj", "v_proj"]), lora(["q_proj", "up_proj"], r=2)])
-    oracle = peft.PeftModel.from_pretrained(load_model("base"), "lora0", "a")
-    oracle.load_adapter("lora1", "b")
-    oracle.add_weighted_adapter(["a", "b"], [0.5, 1.5], "both", combination_type="cat")
+    oracle = peft.PeftModel.from_pretrained(load_model("base"), "lora0", "first")
+    oracle.load_adapter("lora1", "second")
+    oracle.add_weighted_adapter(["first", "second"], [0.5, 1.5], "both", combination_type="cat")
     oracle.set_adapter("both")
     succeeds("combine-adapters", "lora0", "lora1", "--weight", 0.5, "--weight", 1.5, "-o", "out", "--no-sync")
     ours = peft.PeftModel.from_pretrained(load_model("base"), "out")
@@ -80,14 +81,12 @@ def test_it_agrees_with_pefts_own_concatenation():
     "model_type, configs",
     [
         ("qwen3_moe", [lora(**EXPERTS), lora(r=2, **EXPERTS), lora(["k_proj"])]),
-        ("gpt2", [lora(["c_attn"], fan_in_fan_out=True, bias="lora_only"), lora(fan_in_fan_out=True, bias="all")]),
+        ("gpt2", [lora(["c_attn"], fan_in_fan_out=True, bias="all"), lora(fan_in_fan_out=True, bias="all")]),
     ],
 )
 def test_experts_conv1d_and_biases(model_type, configs):
     saved(model_type)
     weights = [0.3, 0.7, 1][: len(configs)]
-    if model_type == "gpt2":
-        configs[0].bias = "all"
     assert_same_as_merging(write_adapters(configs), weights)
 
 

@@ -140,6 +140,7 @@ def test_a_registered_method_gets_its_parameters_by_model_and_layer(models):
     parameters = {"weight": [0, 1], "steps": 3, "flip": "true"}
     assert not ws.merge("mine", given, base="base", parameters=parameters).save("out", sync=False).warnings
     assert repr(calls[QUERY]) == "((0.25, 0.0), (7.0, 1.0), 3, True)"
+    given = [("a", {"weight": 0.25}), "b"]
     expected = ws.merge("task_arithmetic", given, base="base", parameters={"weight": [0, 1]}).state_dict(dtype="fp32")
     for name, actual in read_tensors("out").items():
         assert_rounded_once(actual, expected[name].double(), 2)

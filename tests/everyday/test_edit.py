@@ -167,6 +167,8 @@ def test_refusals_name_their_cause(arguments, message):
 def test_contradictions_in_biases_and_in_an_unknown_architecture():
     saved("llama", attention_bias=True)
     assert "bias would not be loaded" in refused("edit", "base", "--set", "attention_bias=false", "-o", "out")
+    heads = "--set", "num_attention_heads=2", "--set", "num_key_value_heads=2", "--set", "head_dim=16"
+    assert "only with the heads of training" in edit(*heads).err
     edit_json("base/config.json", model_type="novel")
     for setting in ("hidden_size=48", "num_hidden_layers=5"):
         assert f"{setting} contradicts" in refused("edit", "base", "--set", setting, "-o", "out")

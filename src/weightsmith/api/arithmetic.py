@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_float, to_model
 from weightsmith.operations.arithmetic import calc as calc_operation
 from weightsmith.operations.arithmetic import chat_vector as chat_vector_operation
 from weightsmith.operations.arithmetic.expression import check_names, parse_expression
@@ -24,7 +24,7 @@ def chat_vector(
     excluded embeddings still get the chat model's rows for the template's special tokens.
     """
     inputs = to_checkpoint(subject), to_checkpoint(chat), to_checkpoint(base)
-    return to_model(chat_vector_operation.chat_vector(*inputs, scale, as_list(exclude), chat_token_rows))
+    return to_model(chat_vector_operation.chat_vector(*inputs, to_float(scale), as_list(exclude), chat_token_rows))
 
 
 def calc(

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from fractions import Fraction
 from operator import index
 
 from weightsmith.api.arithmetic import as_list
@@ -33,10 +32,10 @@ def average(
         if not 2 <= index(last) <= len(given):
             raise WeightsmithError(f"`last` must be from 2 to the {len(given)} checkpoints that there are, not {last}.")
         order = order[-last:]
-    numbers = None if weights is None else list(map(_read_number, weights))
+    numbers = None if weights is None else list(map(to_coefficient, weights))
     if numbers and len(numbers) == len(given):  # each stays with the model that it was given for
         numbers = [numbers[place] for place in order]
-    shares = averaging.compute_shares(len(order), numbers, None if ema is None else _read_number(ema))
+    shares = averaging.compute_shares(len(order), numbers, None if ema is None else to_coefficient(ema))
     terms = [Term(share, to_checkpoint(given[place])) for share, place in zip(shares, order, strict=True) if share]
     is_series = steps or last or ema  # then the latest has the config and the tokenizer that count
     ordered = [terms[-1], *terms[:-1]] if is_series else terms
@@ -65,9 +64,3 @@ def _expand_run(models: Sequence[ModelLike]) -> Sequence[ModelLike]:
             "Give the folder of a run that saved several, or at least two models."
         )
     return found
-
-
-def _read_number(value: object) -> Fraction:
-    if (number := to_coefficient(value)) is None:
-        raise WeightsmithError(f"`weights` and `ema` take numbers, not {value!r:.60}.")
-    return number

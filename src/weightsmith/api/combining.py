@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from operator import index
 
-from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_float, to_model
 from weightsmith.errors import WeightsmithError
 from weightsmith.operations.combining import stacking
 
@@ -17,5 +17,5 @@ def combine_adapters(*adapters: ModelLike, weights: Sequence[float] | None = Non
     if not adapters or any(isinstance(adapter, list | tuple) for adapter in adapters):
         raise WeightsmithError("combine_adapters takes each adapter as an argument. Put a * before a list of them.")
     opened = [to_checkpoint(adapter, adapter=True) for adapter in adapters]
-    numbers = [1.0] * len(opened) if weights is None else [float(weight) for weight in weights]
+    numbers = [1.0] * len(opened) if weights is None else list(map(to_float, weights))
     return to_model(stacking.combine_adapters(opened, numbers, None if rank is None else index(rank)))

@@ -10,6 +10,8 @@ from functools import cached_property
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.engine import in_memory
 from weightsmith.engine.options import DEFAULT_SHARD_SIZE, SaveOptions, check_threads, parse_dtype, parse_size
@@ -185,16 +187,14 @@ class Model(Mapping[str, Tensor]):
         return self * -1
 
     def __mul__(self, factor: float | Fraction) -> "Model":
-        if (number := to_coefficient(factor)) is None:
+        if not _is_number(factor):
             return NotImplemented
-        return Model(Combination(((number, self._expression),)))
+        return Model(Combination(((to_coefficient(factor), self._expression),)))
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float | Fraction) -> "Model":
-        if (number := to_coefficient(divisor)) is None:
-            return NotImplemented
-        return self * (1 / number)
+        return self * (1 / to_coefficient(divisor)) if _is_number(divisor) else NotImplemented
 
 
 ModelLike = Model | Location
@@ -242,15 +242,21 @@ def to_side_files(model: ModelLike) -> Checkpoint:
     return open_side_files(model)
 
 
-def to_coefficient(value: Any) -> Fraction | None:
-    """Read a number of Python, NumPy or torch, or return None if it is none."""
-    if not isinstance(value, Real) and getattr(value, "ndim", None) == 0:
-        value = value.item()
-    if not isinstance(value, Real):
-        return None
-    if not math.isfinite(value):
+def to_float(value: Any) -> float:
+    """Read a number of Python, NumPy or torch. NumPy's float32 0.1 is taken as the 0.1 that was written."""
+    if not _is_number(value):
+        raise WeightsmithError(f"Expected a number, not {value!r:.60}.")
+    return float(str(value)) if isinstance(value, np.floating) else float(value)
+
+
+def to_coefficient(value: Any) -> Fraction:
+    if not math.isfinite(number := to_float(value)):
         raise WeightsmithError(f"A model cannot be multiplied by {value}.")
-    return to_fraction(value)  # type: ignore[arg-type]
+    return value if isinstance(value, Fraction) else to_fraction(number)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or getattr(value, "ndim", None) == 0
 
 
 def to_model(checkpoint: Checkpoint) -> Model:

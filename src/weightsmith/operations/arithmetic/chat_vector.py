@@ -44,5 +44,5 @@ def chat_vector(
             f"{subject.name} was made from {chat.name}, so it may have this chat vector already"
         )
     result = warn_of_large_values(result, [("--scale", scale, LARGEST_USUAL_FACTOR)])
-    parameters = {"scale": float(to_fraction(scale)), "exclude": list(exclude), "chat_token_rows": chat_token_rows}
+    parameters = {"scale": scale, "exclude": list(exclude), "chat_token_rows": chat_token_rows}
     return result.with_step("chat-vector", parameters, inputs, SaveChecks(subject.tensors, subject.label))

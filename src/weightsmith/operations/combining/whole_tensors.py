@@ -44,6 +44,8 @@ def with_whole_tensors(result: Checkpoint, loras: Sequence[Lora]) -> Checkpoint:
             key = f"{name}.token_adapter.{TOKEN_ROWS}"
         elif (_ROWS, module) in held:
             key = f"{module}.token_adapter.base_layer.{leaf}"
+        elif way == _IN_BASE and (_COPY, name) in held:
+            key = f"{module}.original_module.{leaf}"
         else:
             key = f"{module}.base_layer.{leaf}" if module in adapted else name
         tensors[ROOT + key], is_exact = _average(name, holders)

@@ -6,7 +6,7 @@ from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
-from weightsmith.naming.loading import predict_loading
+from weightsmith.naming.loading import LoadingInfo, predict_loading
 from weightsmith.naming.structure import LAYER_COUNTS, Structure
 
 _SIZES = ("_size", "_dim", "n_embd", "d_model")  # endings of keys
@@ -30,8 +30,20 @@ def check_settings(
         raise WeightsmithError(f"{stated} contradicts the tensors of {before.label}: {abridge(faults, 3)}. {advice}")
 
 
+def _predict(model: Checkpoint) -> LoadingInfo | None:
+    """Spell out the usual head_dim, without which the table gives attention no shapes.
+
+    Where the default is another, this finds the same faults before and after a harmless setting, and they cancel.
+    """
+    files = model.files
+    width, heads = files.setting("hidden_size"), files.setting("num_attention_heads")
+    if files.setting("head_dim") is None and isinstance(width, int) and isinstance(heads, int) and heads:
+        files = files.with_setting("head_dim", width // heads)
+    return predict_loading({name: tensor.shape for name, tensor in model.tensors.items()}, files.config)
+
+
 def _list_faults(model: Checkpoint, before: Checkpoint) -> Iterator[str]:
-    if info := predict_loading({name: tensor.shape for name, tensor in model.tensors.items()}, model.files.config):
+    if info := _predict(model):
         yield from map(str, info.mismatched_keys)
         yield from (f"{name} would be missing" for name in info.missing_keys)
     yield from _compare_sections(model, before.files.config, model.files.config, guess_sizes=not info)
@@ -42,8 +54,7 @@ def _list_faults(model: Checkpoint, before: Checkpoint) -> Iterator[str]:
 
 def _list_unloaded(model: Checkpoint, before: Checkpoint, certain: set[str]) -> Iterator[str]:
     """List the parameters that a setting switches off, such as biases. The table knows their names all the same."""
-    shapes = {name: tensor.shape for name, tensor in before.tensors.items()}
-    if earlier := predict_loading(shapes, before.files.config):
+    if earlier := _predict(before):
         lost = (name for name in earlier.shapes if name in earlier.loaded and name not in certain)
         yield from (f"{name} would not be loaded" for name in lost if earlier.model.model_class == _get_class(model))
 

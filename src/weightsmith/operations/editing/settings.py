@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,7 @@ SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token")
 
 _FILES = {"generation_config": GENERATION_CONFIG, "tokenizer_config": TOKENIZER_CONFIG}
 _FOR_GENERATION = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+_HEAD_COUNT = re.compile(r"(.*\.)?(num|n)_(\w+_)?heads?")
 _OF_WHOLE_MODEL = ("architectures", "model_type")
 _FOLLOW_TENSORS = {"dtype": "`dtype`", "torch_dtype": "`dtype`", "quantization_config": "`quantize`"}
 
@@ -39,6 +41,8 @@ def apply_settings(model: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint
             alone[key] = replace(model, files=_with_value(model, key, value))
             result = _warn_if_new(replace(result, files=_with_value(result, key, value)), model.files, key)
     check_settings(model, result, alone, settings)
+    heads = (key for key in settings if _HEAD_COUNT.fullmatch(key) and alone[key].files != model.files)
+    result = result.with_warning("the shapes allow these, but the weights work only with the heads of training", heads)
     return result.with_note(
         "set", (f"{key}={json.dumps(v, ensure_ascii=False)}" for key, v in settings.items() if key != CHAT_TEMPLATE)
     )
