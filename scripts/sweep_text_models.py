@@ -8,6 +8,7 @@ import sys
 import tempfile
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -17,14 +18,16 @@ import weightsmith as ws
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support.adapters import outputs
-from support.architectures import KINDS, saved
+from support.architectures import KINDS, RECIPES, saved
 from support.models import load_model
 
 
 def judge(model_type):
-    try:
-        expected = outputs(saved(model_type, KINDS["image-text"]))
-    except Exception:
+    for recipe in RECIPES:
+        with suppress(Exception):
+            expected = outputs(saved(model_type, KINDS["image-text"], recipe=recipe))
+            break
+    else:
         return "unbuilt", ""
     try:
         ws.edit("base", part="text").save("text", sync=False)

@@ -76,6 +76,12 @@ def test_the_text_model_gives_the_same_logits(model_type, options, model_class):
     torch.testing.assert_close(outputs(text), outputs(whole), rtol=0, atol=1e-6)
 
 
+def test_a_scale_that_the_whole_model_does_not_apply_is_turned_off():
+    whole = saved("cohere2_vision", MULTIMODAL)
+    assert "logit_scale" in edit("--part", "text").err
+    torch.testing.assert_close(outputs(load_model("out")), outputs(whole), rtol=0, atol=1e-6)
+
+
 def test_a_config_as_qwen2_vl_was_published_with_and_a_processors_template():
     whole = saved("qwen2_vl", MULTIMODAL)
     config = read_json("base/config.json")

@@ -34,6 +34,9 @@ _TWINS = {
     "qwen3_vl": Twin("qwen3", 5e5, {}),
     "qwen3_vl_moe": Twin("qwen3_moe", 5e5, {"head_dim": 128, "num_experts_per_tok": 4, "norm_topk_prob": True}),
 }
+# Settings that these whole models do not apply to their logits, and their text models would.
+_NOT_APPLIED = {"cohere2_vision": {"logit_scale": 1.0}, "gemma3": {"final_logit_softcapping": None}}
+_KEEP_WHOLE = "Keep the model whole; it takes text without images too."
 _INHERITED = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
 _OTHER_SENSES = ("vision_", "image_", "video_", "audio_")  # prefixes of keys
 _PROCESSOR_TEMPLATE = "chat_template.json"
@@ -47,6 +50,12 @@ def extract_text_model(model: Checkpoint) -> Checkpoint:
         raise WeightsmithError(f"{model.label} has no {CONFIG} with a text model beside other parts. Leave out `part`.")
     names = _name_text_tensors(structure, stack)
     config = _build_config(model, is_tied=USUAL_HEAD not in names.values() and may_tie(model))
+    if structure.roles.embedding not in names:
+        raise WeightsmithError(f"weightsmith finds no embedding beside {stack} in {model.label}. {_KEEP_WHOLE}")
+    neutral = _NOT_APPLIED.get(structure.architecture.model_type, {})
+    unapplied = {key: value for key, value in neutral.items() if config.get(key) != value}
+    model = model.with_warning("turned off, since transformers did not apply them in the whole model", unapplied)
+    config |= unapplied
     tensors = {name: model.tensors[name] for name in names}
     if str(model.files.text_config.get("model_type")).removesuffix("_text") in _TWINS:
         tensors |= {name: swap_last_axes(tensors[name]) for name, turn in find_orientations(tensors).items() if turn}
@@ -70,20 +79,17 @@ def _name_text_tensors(structure: Structure, stack: str) -> dict[str, str]:
 
 def _build_config(model: Checkpoint, is_tied: bool) -> dict[str, Any]:
     whole, section = model.files.config, model.files.text_config
-    config = {key: whole[key] for key in _INHERITED if whole.get(key) is not None}
-    for key, value in section.items():
-        if not key.startswith((*_OTHER_SENSES, "_")) and not (value is None and key in config):
-            config[key] = value
+    config = {key: value for key, value in section.items() if not key.startswith((*_OTHER_SENSES, "_"))}
+    config |= {key: whole[key] for key in _INHERITED if whole.get(key) is not None}
     model_type = str(config.setdefault("model_type", f"{whole.get('model_type')}_text"))
     if twin := _TWINS.get(model_type.removesuffix("_text")):
         config = {**twin.defaults, **_with_plain_rope(config, twin), "model_type": twin.model_type}
     architecture = Architecture(config)
-    if not (architecture.is_known and (model_class := architecture.classes.get("CAUSAL_LM"))) or (
-        section is whole and not twin
-    ):
+    model_class = architecture.classes.get("CAUSAL_LM") if architecture.is_known else None
+    if not model_class or (section is whole and not twin) or model.files.setting("is_encoder_decoder"):
         raise WeightsmithError(
             f'transformers has no class that runs the text model of {model.label}, of type "{model_type}", alone. '
-            "Keep the model whole; it takes text without images too."
+            f"{_KEEP_WHOLE}"
         )
     return config | {"architectures": [model_class], TIE_SETTING: is_tied}
 
@@ -103,12 +109,12 @@ def _with_plain_rope(config: Mapping[str, Any], twin: Twin) -> dict[str, Any]:
 
 
 def _check_loads(model: Checkpoint) -> None:
-    """Refuse unless the class takes exactly these tensors. Any other would have been part of how text is computed."""
+    """Refuse tensors that the class would not find under these names."""
     info = predict_loading({name: tensor.shape for name, tensor in model.tensors.items()}, model.files.config)
     if info and (odd := [*info.missing_keys, *map(str, info.mismatched_keys)]):
         raise WeightsmithError(
             f"The text model of {model.label} does not fit {info.model.model_class}, in which these would be missing "
-            f"or misshapen: {abridge(odd)}. Keep the model whole; it takes text without images too."
+            f"or misshapen: {abridge(odd)}. {_KEEP_WHOLE}"
         )
 
 
