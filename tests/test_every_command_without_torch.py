@@ -13,6 +13,7 @@ import pytest
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
+import weightsmith as ws
 from support.arrays import QUERY, WORDS, assert_holds, read_arrays, write_adapter, write_model
 from support.cli import cli, refused, succeeds
 from support.paddle import PADDLE, copy_case, load_pdparams
@@ -161,6 +162,31 @@ def test_yaml_that_is_indented_with_tabs(command):
     assert "line 3" in message and "Indent with spaces" in message
 
 
+def test_average_and_a_merge_without_a_recipe(models):
+    succeeds("average", "a", "b", "c", "-o", "mean")
+    succeeds("merge", "a", "b", "c", "--method", "linear", "-o", "merged")
+    for folder in ("mean", "merged"):
+        assert_holds(folder, combine(lambda *arrays: np.mean(arrays, 0), *models), 1e-6)
+
+
+def test_combine_adapters(models):
+    update = write_adapter("lora")
+    succeeds("combine-adapters", "lora", "lora", "--weight", 3, "--weight", -1, "--rank", 2, "-o", "twice")
+    succeeds("convert", "a+twice", "-o", "out")
+    assert_holds("out", models[0] | {QUERY: models[0][QUERY] + 2 * update}, 1e-5)
+
+
+def test_edit(models):
+    succeeds("edit", "a", "--layers", "0,0", "--set", "chat_template=alpaca", "-o", "out")
+    assert (read_arrays("out")[QUERY.replace(".0.", ".1.")] == models[0][QUERY]).all()
+    assert read_json("out/config.json")["num_hidden_layers"] == 2
+
+
+def test_the_users_own_tensors_and_function(models):
+    ws.map(lambda _, a, b: np.maximum(a, b), "a", ws.from_tensors(models[1])).save("out")
+    assert_holds("out", combine(np.maximum, *models[:2]))
+
+
 def test_inspect(models):
     assert "LlamaForCausalLM" in succeeds("inspect", "a").out
     assert succeeds("inspect", "a", "--json").json["parameters"] == sum(array.size for array in models[0].values())
@@ -176,3 +202,5 @@ def test_diff():
 def test_what_needs_torch_says_so():
     assert 'pip install ".[torch]"' in refused("verify", "a")
     assert 'pip install ".[torch]"' in refused("calc", "2*a", "a=a", "-o", "out", "--device", "cuda")
+    with pytest.raises(ws.WeightsmithError, match="state_dict needs torch"):
+        ws.open("a").state_dict()

@@ -65,6 +65,7 @@ def test_refusals_of_merge(line, message):
     "slip, meant",
     [
         ("merge-adapter base lora -o out", "merge-adapter lora --base base -o out"),
+        ("merge-adapter base lora out", "merge-adapter lora --base base -o out"),
         ("merge-adapter base lora", "merge-adapter lora --base base"),
         ("merge-adapter --weight 2 lora base -o a2", "merge-adapter --weight 2 lora --base base -o a2"),
         ("average a b --weight 0.5 0.5 -o out", "average a b --weight 0.5 --weight 0.5 -o out"),

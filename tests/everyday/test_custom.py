@@ -124,7 +124,7 @@ def test_from_tensors_with_arrays_lazy_tensors_and_an_adapter(models):
     ws.merge_adapter(base, adapter).load_into(module := load_model("base", dtype=torch.float32))
     assert relative_error(outputs(module), outputs(trained), before) < TOLERANCE
     for wrong in ({"x": "text"}, {"x": torch.ones(2, device="meta")}, [ones]):
-        with pytest.raises(ws.WeightsmithError, match="x |mapping"):
+        with pytest.raises(ws.WeightsmithError, match=r"x |mapping"):
             ws.from_tensors(wrong)
 
 

@@ -153,6 +153,7 @@ def test_untying_stores_the_head_and_tying_drops_it():
         ("--set num_hidden_layers=3", "Choose layers with --layers"),
         ("--set num_key_value_heads=4", "k_proj.weight is [8, 16], not [16, 16]"),
         ("--set attention_bias=true", "q_proj.bias would be missing"),
+        ("--set model_type=gpt2", "no class of gpt2"),
         ("--set vocab_size=99", "resize-vocab"),
         ("--set tie_word_embeddings=true", "lm_head.weight differs from the embedding"),
         ("--set eos_token_id=8", "8 is not the id"),

@@ -24,6 +24,9 @@ COMMANDS = [
     ("convert", "org/base", "--to", "deepspeed", "--tp", 2),
     ("convert", "org/base", "--to", "paddle"),
     ("merge", "recipe.yml"),
+    ("average", "org/base", "org/chat+lora"),
+    ("edit", "org/base", "--layers", "1,0,1"),
+    ("combine-adapters", "lora", "lora", "--rank", 1),
     ("extract-adapter", "org/chat", "--base", "org/base", "--rank", 2),
 ]
 

@@ -49,9 +49,12 @@ def correct_refused(arguments: Sequence[str], program: Any) -> str | None:
         if place and word[:1] != "-" and arguments[place - 1] not in with_value
     ]
     kinds = [_find_kind(arguments[place]) for place in places] if len(places) > 1 else []
-    if kinds.count("weights") != 1 or kinds.count("adapter") != len(kinds) - 1:
-        return None
     words = list(arguments)
+    if kinds[-1:] == [None] and not {"-o", "--output"} & set(words) and not os.path.exists(words[places[-1]]):
+        words.insert(places.pop(), "-o")  # BASE ADAPTER OUT
+        kinds.pop()
+    if kinds.count("weights") != 1 or kinds.count("adapter") != max(1, len(kinds) - 1):
+        return None
     base = words.pop(places[kinds.index("weights")])
     words[places[-1] : places[-1]] = ["--base", base]
     return f"{base} is a model, and merge-adapter takes its base with --base. {_offer(words)}"

@@ -14,8 +14,8 @@ _RECIPE_HELP = "A recipe as mergekit-yaml or mergekit-multi takes it; or with --
 def command(
     saver: Saver,
     recipe: Annotated[str, Argument(metavar="RECIPE.yml|MODEL", help=_RECIPE_HELP)],
-    out: Annotated[str | None, Argument(metavar="[OUT|MODEL]", help="After a recipe, the same as -o OUT.")] = None,
-    more: Annotated[list[str] | None, Argument(metavar="[MODEL]...", help="Further models.")] = None,
+    out: Annotated[str | None, Argument(metavar="OUT|MODEL", help="After a recipe, the same as -o OUT.")] = None,
+    more: Annotated[list[str] | None, Argument(metavar="MODEL", help="Further models.")] = None,
     output: Annotated[
         str | None, Option("--output", "-o", metavar="OUT", help="A folder, or one file if it ends in .safetensors.")
     ] = None,

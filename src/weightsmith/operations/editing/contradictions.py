@@ -6,6 +6,7 @@ from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.naming.expected import read_entry
 from weightsmith.naming.loading import LoadingInfo, predict_loading
 from weightsmith.naming.structure import LAYER_COUNTS, Structure
 
@@ -46,6 +47,9 @@ def _list_faults(model: Checkpoint, before: Checkpoint) -> Iterator[str]:
     if info := _predict(model):
         yield from map(str, info.mismatched_keys)
         yield from (f"{name} would be missing" for name in info.missing_keys)
+    named = Structure(model).architecture
+    if named.is_known and (entry := read_entry(named.model_class or "")) and entry["types"][""] != named.model_type:
+        yield f"they are those of {named.model_class}, which is no class of {named.model_type}"
     yield from _compare_sections(model, before.files.config, model.files.config, guess_sizes=not info)
     if info:
         yield from (f"{name} would not be loaded" for name in info.unexpected_keys)

@@ -35,7 +35,10 @@ _TWINS = {
     "qwen3_vl_moe": Twin("qwen3_moe", 5e5, {"head_dim": 128, "num_experts_per_tok": 4, "norm_topk_prob": True}),
 }
 # Settings that these whole models do not apply to their logits, and their text models would.
-_NOT_APPLIED = {"cohere2_vision": {"logit_scale": 1.0}, "gemma3": {"final_logit_softcapping": None}}
+_NOT_APPLIED: Mapping[str, Mapping[str, Any]] = {
+    "cohere2_vision": {"logit_scale": 1.0},
+    "gemma3": {"final_logit_softcapping": None},
+}
 _KEEP_WHOLE = "Keep the model whole; it takes text without images too."
 _INHERITED = ("dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id", "transformers_version")
 _OTHER_SENSES = ("vision_", "image_", "video_", "audio_")  # prefixes of keys
