@@ -1,12 +1,13 @@
 """`average`, against float64 and against torch's own moving average."""
 
 import os
+import shutil
 
 import pytest
 import torch
 
 import weightsmith as ws
-from support.adapters import write_lora
+from support.adapters import adapted, lora, write_lora
 from support.cli import refused, succeeds
 from support.models import (
     NORM,
@@ -17,6 +18,7 @@ from support.models import (
     read_json,
     read_tensors,
     write_llama,
+    write_tensors,
 )
 from weightsmith.formats.runs import read_steps
 
@@ -87,6 +89,18 @@ def test_adapters_are_averaged_as_updates():
     merged = ws.open("base+mean").state_dict()[QUERY]
     torch.testing.assert_close(merged.double(), base[QUERY].double() + sum(updates) / 4, rtol=0, atol=1e-6)
     assert "BASE+ADAPTER" in refused("average", "base", "mean", "-o", "out")
+
+
+def test_adapters_that_were_saved_with_their_base():
+    write_llama("base")
+    for step in (1, 2):
+        trained = adapted(load_model("base"), lora(["q_proj"]), step)
+        trained.save_pretrained(f"alone/checkpoint-{step}")
+        shutil.copytree("base", folder := f"run/checkpoint-{step}")
+        write_tensors(folder, trained.get_base_model().state_dict())
+        shutil.copy(f"alone/checkpoint-{step}/adapter_config.json", folder)
+    assert len(ws.average("run").save("out", sync=False).warnings) == 2  # for each checkpoint's base
+    assert_same_tensors(read_tensors("out"), ws.average("alone").state_dict())
 
 
 @pytest.mark.parametrize(

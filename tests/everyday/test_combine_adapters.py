@@ -90,6 +90,19 @@ def test_experts_conv1d_and_biases(model_type, configs):
     assert_same_as_merging(write_adapters(configs), weights)
 
 
+def test_convolutions():
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Conv2d(3, 5, 2))
+
+    image, models = torch.randn(1, 3, 4, 4), [adapted(build(), lora(["0"], r=rank), rank) for rank in (1, 2)]
+    for number, model in enumerate(models):
+        model.save_pretrained(f"lora{number}")
+    ws.combine_adapters("lora0", "lora1").save("out", sync=False)
+    expected = models[0](image) + models[1](image) - build()(image)
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(build(), "out")(image), expected)
+
+
 @pytest.mark.parametrize(
     "options, weights",
     [(WHOLE, [0.25, 0.75]), (TOKENS, [0.25, 0.75]), ({"targets": ["q_proj", "embed_tokens", "lm_head"]}, [1, 1])],

@@ -95,10 +95,14 @@ def test_a_config_as_qwen2_vl_was_published_with_and_a_processors_template():
 
 def test_dropping_and_renaming_repair_a_checkpoint():
     good = write_llama("good")
-    broken = {f"policy.{name}": tensor for name, tensor in good.items()} | {"v_head.weight": torch.ones(1, 16)}
+    broken = {name.replace(".mlp.", ".ffn."): tensor for name, tensor in good.items()} | {
+        "v_head.weight": torch.ones(1, 16)
+    }
     write_llama("base", extra=dict.fromkeys(good) | broken)
-    assert not edit("--drop", "v_head.*", "--rename", "policy.=").err
+    assert not edit("--drop", "v_head.*", "--rename", "ffn=mlp").err
     assert_same_tensors(load_model("out").state_dict(), good)
+    write_llama("compiled", extra=dict.fromkeys(good) | {f"_orig_mod.{name}": t for name, t in good.items()})
+    assert "renamed or left out already" in refused("edit", "compiled", "--rename", "_orig_mod.=", "-o", "other")
     assert "random weights" in edit("--drop", NORM, model="good").err
 
 

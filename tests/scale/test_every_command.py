@@ -1,6 +1,7 @@
 """Each writing command streams, resumes, and has files that survive the journey to a Ray worker."""
 
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,16 @@ def test_streamed_pickled_and_resumed(command, hub, models, monkeypatch, tmp_pat
     assert read_files("out") == read_files("plain")
     assert sorted(written) == sorted(without_record(read_files("out")))
     assert not [path for path in Path(hub.cache).rglob("*") if path.suffix in (".safetensors", ".wsdelta")]
+
+
+def test_a_run_on_the_hub_or_in_a_bucket(hub, bucket, models):
+    for step, name in ((900, "base"), (1000, "chat"), (80, "subject")):
+        shutil.copytree(name, f"run/checkpoint-{step}")
+    bucket.upload(*Path("run").iterdir())
+    succeeds("average", "chat", "base", "-o", "expected")
+    for run in ("org/run@main", f"{bucket.url}/run"):
+        succeeds("average", run, "--last", 2, "--stream", "-o", "out", "--overwrite")
+        assert read_files("out")["model.safetensors"] == read_files("expected")["model.safetensors"]
 
 
 def test_a_result_without_a_config_says_how_to_add_one(models):

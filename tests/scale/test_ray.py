@@ -70,6 +70,13 @@ def test_two_nodes_give_the_same_bytes_also_after_an_interruption(cluster):
     assert addresses and all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
 
 
+def test_the_users_function_travels_to_the_workers(cluster):
+    share = 0.25
+    model = ws.map(lambda _, a, b: a + share * (b - a), "base", "chat")
+    model.save("here", sync=False), model.save("there", ray=cluster, sync=False)
+    assert without_record(read_files("there")) == without_record(read_files("here"))
+
+
 def test_from_the_hub_to_a_bucket_while_a_worker_is_killed(cluster, hub, bucket):
     killed, nodes = [], set()
 

@@ -218,7 +218,7 @@ def open(
 
     try:
         base = open(pair[0], config=config, layout=layout, stream=stream)
-        adapter = to_model(to_checkpoint(pair[1], adapter=True).expect(Kind.ADAPTER))
+        adapter = to_model(to_checkpoint(pair[1], adapter=True))
     except WeightsmithError as error:
         raise WeightsmithError(f"{error}\n{location} is no path, so it was read as MODEL+ADAPTER.") from None
     return to_model(replace(to_checkpoint(merge_adapter(base, adapter)), label=str(location)))

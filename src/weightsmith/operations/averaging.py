@@ -5,6 +5,7 @@ from fractions import Fraction
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
+from weightsmith.naming.peft import holds_adapter
 from weightsmith.operations.arithmetic.calc import calc
 from weightsmith.operations.arithmetic.linear import Term
 from weightsmith.tensors.sums import to_fraction
@@ -31,15 +32,22 @@ def average(terms: Sequence[Term], exclude: Sequence[str]) -> Checkpoint:
     """Sum the terms. The first gives the side files, the dtypes and the excluded tensors."""
     first = terms[0].checkpoint
     for _, model in terms:
-        if model.kind is not first.kind:
+        if _find_kind(model) is not _find_kind(first):
             raise WeightsmithError(
-                f"{first.label} and {model.label} are of different kinds, {first.kind.value} and {model.kind.value}. "
+                f"{first.label} and {model.label} are of different kinds, {_find_kind(first).value} and "
+                f"{_find_kind(model).value}. "
                 "To average a model with an adapter, write the adapter as BASE+ADAPTER."
             )
-    if first.kind is not Kind.ADAPTER:
+    if _find_kind(first) is not Kind.ADAPTER:
         return calc({f"model{number}": term for number, term in enumerate(terms, 1)}, exclude=exclude)
     if exclude:
         raise WeightsmithError("`exclude` is for models. To use it with adapters, write each as BASE+ADAPTER.")
     from weightsmith.operations.combining.stacking import combine_adapters
 
     return combine_adapters([model for _, model in terms], [float(share) for share, _ in terms], None)
+
+
+def _find_kind(model: Checkpoint) -> Kind:
+    """Count a model with LoRA layers left in it as an adapter, whose factors must not be averaged."""
+    has_own_code = bool(model.files.config.get("auto_map"))  # which may have such layers by design
+    return Kind.ADAPTER if holds_adapter(model.tensors) and not has_own_code else model.kind

@@ -7,6 +7,7 @@ from itertools import permutations
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, refuse
+from weightsmith.formats.embedded_adapters import separate_adapter
 from weightsmith.history import SaveChecks
 from weightsmith.naming.layers import find_part, find_position
 from weightsmith.naming.matching import find_prefix_change
@@ -29,6 +30,7 @@ def combine_adapters(adapters: Sequence[Checkpoint], weights: Sequence[float], r
         )
     if rank is not None and rank < 1:
         raise WeightsmithError(f"The rank must be at least 1, not {rank}.")
+    adapters = list(map(_take_out_adapter, adapters))
     if not (loras := [lora for lora in map(Lora, adapters, weights) if lora.weight]):
         raise WeightsmithError("The result would change nothing: every weight is 0.")
     _check_same_names(loras)
@@ -60,6 +62,15 @@ def combine_adapters(adapters: Sequence[Checkpoint], weights: Sequence[float], r
     findings = (Captured(final, tuple(energies)),) if energies else ()
     checks = SaveChecks(findings=findings, unused_tensors=idle, unused_files=idle)
     return result.with_step("combine-adapters", {"weights": list(weights), "rank": rank}, inputs, checks)
+
+
+def _take_out_adapter(save: Checkpoint) -> Checkpoint:
+    """A trainer's checkpoint may hold the base too, and without the original nothing tells whether that was trained."""
+    adapter, base, _ = separate_adapter(save, None)
+    if base is None:
+        return adapter
+    text = f"the base's weights in {adapter.name} are left out, which matters if any, such as biases, were trained"
+    return replace(adapter, notes=tuple(dict.fromkeys((*base.notes, *adapter.notes)))).with_warning(text, base.tensors)
 
 
 def _stack(site: Site, loras: Sequence[Lora]) -> tuple[Layout, list[Pair]]:
