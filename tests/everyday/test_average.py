@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import weightsmith as ws
 from support.adapters import adapted, lora, write_lora
@@ -80,6 +81,16 @@ def test_checkpoints_in_other_formats(target):
         ws.convert(name, **target).save(f"run/checkpoint-{step}", sync=False)
     ws.convert(ws.average("run")).save("out", sync=False)
     assert_mean("out", models, [1, 1])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_one_model_of_each_distributed_checkpoint():
+    models = [write_llama(name, seed) for seed, name in enumerate("abc")]
+    for step in (0, 1):
+        dcp.save({"student": models[step], "teacher": models[2]}, checkpoint_id=f"run/step-{step}", no_dist=True)
+    succeeds("average", "run#student", "--config", "a", "-o", "out", "--no-sync")
+    assert_mean("out", models[:2], [1, 1])
+    load_model("out")
 
 
 def test_adapters_are_averaged_as_updates():
