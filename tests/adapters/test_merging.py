@@ -160,6 +160,7 @@ def test_a_prefix_is_rewritten_only_when_it_is_unique():
     base, updates = write_llama("base"), write_lora("lora", QUERIES)
     nested = {f"language_model.{name}": tensor for name, tensor in base.items()}
     write_tensors("base", nested)
+    edit_json("base/config.json", architectures=["CompositeForCausalLM"])  # to a Llama, the prefix is a wrapper's
     assert '"" read as "language_model."' in succeeds(*MERGE).out
     assert_merged(base, updates, prefix="language_model.")
     vision = {f"vision.{module}.weight": torch.zeros(16, 16) for module in QUERIES}

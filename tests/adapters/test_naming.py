@@ -5,7 +5,7 @@ import torch
 
 import weightsmith as ws
 from support.architectures import tiny_model
-from support.models import HEAD, load_model, read_tensors, write_llama, write_tensors
+from support.models import HEAD, edit_json, load_model, read_tensors, write_llama, write_tensors
 from weightsmith.naming.roles import find_roles
 
 
@@ -21,6 +21,7 @@ def test_an_untied_masked_language_head_stores_both_its_biases(model_type):
 def test_a_head_called_output_inside_a_language_model():
     tensors = write_llama("base")
     write_tensors("base", {f"language_model.{name.replace('lm_head', 'output')}": t for name, t in tensors.items()})
+    edit_json("base/config.json", architectures=["CompositeForCausalLM"])  # to a Llama, the prefix is a wrapper's
     assert find_roles(ws.open("base")).head == "language_model.output.weight"
 
 

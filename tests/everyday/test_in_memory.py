@@ -45,7 +45,10 @@ def test_both_give_what_transformers_loads_from_the_saved_model(write):
     assert_same_tensors(module.state_dict(), expected)
 
 
-@pytest.mark.parametrize("kind, model_type", [("AutoModelForImageTextToText", "llava"), ("AutoModel", "gpt2")])
+@pytest.mark.parametrize(
+    "kind, model_type",
+    [*(("AutoModelForImageTextToText", name) for name in ("llava", "qwen3_5", "qwen3_vl_moe")), ("AutoModel", "gpt2")],
+)
 def test_names_that_differ_in_memory(kind, model_type):
     module = tiny_model(model_type, kind)
     module.save_pretrained("saved")

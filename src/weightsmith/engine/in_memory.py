@@ -11,7 +11,10 @@ from weightsmith.extras import import_extra
 from weightsmith.kernels.dtypes import Array
 from weightsmith.kernels.torch_arrays import from_torch_dtype, to_torch, to_torch_dtype
 from weightsmith.naming.buffers import is_stale_buffer
+from weightsmith.naming.key_mapping import KeyMapping
+from weightsmith.naming.loading import predict_loading
 from weightsmith.naming.matching import match_names, without_wrappers
+from weightsmith.naming.parameter_views import view_directly
 from weightsmith.naming.structure import Structure
 from weightsmith.tensors.boxes import Box
 from weightsmith.tensors.evaluator import Evaluator
@@ -28,7 +31,7 @@ def list_parameters(checkpoint: Checkpoint) -> dict[str, Tensor]:
         return dict(checkpoint.tensors)
     structure = Structure(checkpoint)
     loaded, parameters = structure.loaded_tensors, dict[str, Tensor]()
-    for name, view in structure.parameters.items():
+    for name, view in _list_views(structure).items():
         if view.unsupported or not view.fits(loaded):
             parameters |= {stored: loaded[stored] for stored in view.names}
         else:
@@ -89,6 +92,16 @@ def compute_state_dict(tensors: Mapping[str, Tensor], device: Any, evaluator: Ev
     made = {name: torch.empty(t.shape, dtype=to_torch_dtype(t.dtype), device=device) for name, t in distinct.items()}
     copy_tensors(distinct, made, evaluator)
     return {name: made[first_names[tensor.key]] for name, tensor in tensors.items()}
+
+
+def _list_views(structure: Structure) -> KeyMapping:
+    """Take the names from the table of the model's class if there is one, since it knows where each submodel lies."""
+    shapes = {name: tensor.shape for name, tensor in structure.loaded_tensors.items()}
+    if not (info := predict_loading(shapes, structure.files.config)):
+        return structure.parameters
+    oriented = {view.groups: view for view in structure.parameters.values() if not view.chunk}
+    views = {name: oriented.get(view.groups, view) if view.unsupported else view for name, view in info.views.items()}
+    return views | {name: view_directly(name) for name in info.unexpected_keys if name in structure.tensors}
 
 
 def _name_like(checkpoint: Checkpoint, targets: TorchTensors) -> Mapping[str, Tensor]:

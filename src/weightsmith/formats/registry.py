@@ -30,7 +30,7 @@ from weightsmith.tokenizer.vocabulary import VOCABULARY_FILES
 Location = str | os.PathLike[str]
 
 # Asked in this order; the last takes whatever is left.
-FORMATS = ("delta", "deepspeed", "fsdp", "paddle", "gguf", "huggingface")
+FORMATS = ("delta", "deepspeed", "fsdp", "paddle", "gguf", "mlx_adapter", "huggingface")
 
 _PART = re.compile(r"(?P<path>.+)#(?P<part>\w[\w.-]*)", re.DOTALL)
 

@@ -39,6 +39,7 @@ class LoadingInfo:
     missing_keys: Sequence[str]  # parameters, or single experts by their stored names
     mismatched_keys: Sequence[Mismatch]
     unexpected_keys: Sequence[str]  # stored names; the table may just not know them
+    views: KeyMapping  # how it makes each parameter that it finds
 
 
 def predict_loading(shapes: Mapping[str, Shape], config: Mapping[str, Any]) -> LoadingInfo | None:
@@ -160,9 +161,8 @@ def _compare(shapes: Mapping[str, Shape], model: Expectation) -> LoadingInfo:
             mismatched += _list_mismatches(name, view, shapes, expected) if expected is not None else []
     used = {stored for view in views.values() for stored in view.names}
     unexpected = [name for name in shapes if name not in used]
-    return LoadingInfo(
-        model, parameters, loaded, sorted(dict.fromkeys(missing), key=_order_by_layer), mismatched, unexpected
-    )
+    missing = sorted(dict.fromkeys(missing), key=_order_by_layer)
+    return LoadingInfo(model, parameters, loaded, missing, mismatched, unexpected, views)
 
 
 def _order_by_layer(name: str) -> tuple[int, ...]:

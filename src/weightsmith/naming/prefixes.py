@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import make_choice_error
 from weightsmith.naming.expected import Expectation
-from weightsmith.naming.layers import find_position
+from weightsmith.naming.layers import TEXT, find_part, find_position
 from weightsmith.naming.loading import list_expectations, predict_loading
 from weightsmith.naming.matching import take_out_model
 from weightsmith.naming.peft import holds_adapter
@@ -41,6 +41,8 @@ def without_prefix(checkpoint: Checkpoint) -> Checkpoint:
     sample = {name: t.shape for name, t in tensors.items() if not (place := find_position(name)) or place.layer == 0}
     if not (best := _find_wrapper(sample, model, config, checkpoint.label)):
         return _warn_of_second_model(checkpoint, sample, model)
+    if any(find_part(name) != TEXT for name in tensors if not name.startswith(best.old)):
+        return checkpoint  # a composite model with the config of one part, which the check of the result points out
     around = best.old[:-1].rpartition(".")[0] + "."  # a head may lie beside a bare model
     names = {name: name.removeprefix(around) for name in tensors if best.new and model.knows(name.removeprefix(around))}
     names |= {name: best.new + name.removeprefix(best.old) for name in tensors if name.startswith(best.old)}
