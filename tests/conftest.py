@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run in parallel
+os.environ.setdefault("WEIGHTSMITH_VERBOSE", "1")  # many tests look for a routine note
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # No test may reach AWS or a metadata address. The endpoint is invalid on purpose; the S3 tests set their own.

@@ -90,6 +90,9 @@ class Checkpoint:
     def with_warning(self, text: str, names: Iterable[str] | None = None) -> "Checkpoint":
         return self.with_note(text, names, warning=True)
 
+    def with_headline(self, text: str, names: Iterable[str] = ()) -> "Checkpoint":
+        return replace(self, notes=(*self.notes, Note(text, tuple(names), headline=True)))
+
     def with_renaming(self, text: str, pairs: Iterable[tuple[str, str]]) -> "Checkpoint":
         """Note that tensors have new names, by which the ledger finds the rules that name them later."""
         listed = tuple(pairs)

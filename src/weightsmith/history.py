@@ -21,6 +21,7 @@ class Note:
     text: str
     names: tuple[str, ...] = ()
     warning: bool = False
+    headline: bool = field(default=False, kw_only=True)  # it says what was made, so every summary shows it
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Origin:
     tensors_left_out: Mapping[str, str] = field(default_factory=dict)
     record: Mapping[str, Any] = field(default_factory=dict)  # its own weightsmith.json
     format: str = "huggingface"  # the module of `formats` that read it
+    card: str = ""  # the lines of its README.md's metadata that give its base and licence
     checks = NO_CHECKS
 
     @property

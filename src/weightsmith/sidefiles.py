@@ -9,6 +9,7 @@ from weightsmith.storage.source import Source, json_file
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+RECIPE = "mergekit_config.yml"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"

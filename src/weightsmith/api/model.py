@@ -92,6 +92,8 @@ class Model(Mapping[str, Tensor]):
         resume: bool = False,
         ray: str | None = None,
         progress: Callable[[int, int], None] | None = None,
+        model_card: bool = True,
+        command: str | None = None,
     ) -> Report:
         """Write a folder, or one file if `output` ends in .safetensors or .gguf. It appears whole or not at all.
 
@@ -99,7 +101,8 @@ class Model(Mapping[str, Tensor]):
         "fp8-block" or "keep". A GGUF file is split only if `max_shard_size` is given.
         `memory` is a size such as "2GB" to stay within. `resume` keeps the files that an unfinished save of the same
         thing left. `ray` is "local", or the address of a Ray cluster to do the work.
-        `progress` is called with the bytes written so far and in all.
+        `progress` is called with the bytes written so far and in all. A folder gets a README.md unless `model_card`
+        is false, which shows `command` as what made it.
         """
         options = SaveOptions(
             dtype=None if dtype is None else parse_dtype(dtype),
@@ -114,6 +117,8 @@ class Model(Mapping[str, Tensor]):
             device=device,
             resume=resume,
             ray=ray,
+            model_card=model_card,
+            command=command,
         )
         checkpoint = self._saved
         if is_gguf(os.path.normpath(output)):

@@ -6,11 +6,12 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
+from weightsmith.cli.retelling import retell_command
 from weightsmith.cli.summary import say_warnings, show_summary
 from weightsmith.cli.terminal import say, show_json, show_progress
 from weightsmith.notices import LOGGER
@@ -39,6 +40,7 @@ class Saver:
         str, Option(metavar="SIZE", help="The most to put in one weights file. GGUF is split only if this is given.")
     ] = "5GB"
     config: Config = None
+    write_model_card: Annotated[bool, Option(help="Save a README.md for the Hub.")] = True
     dry_run: Annotated[bool, Option("--dry-run", help="Check and plan, but write nothing.")] = False
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model at OUT once the new one is whole.")] = False
     threads: Threads = None
@@ -50,6 +52,10 @@ class Saver:
     stream: Annotated[bool, Option("--stream", help="Read Hub models by range instead of downloading them.")] = False
     json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")] = False
+    verbose: Annotated[
+        bool, Option("--verbose", "-v", envvar="WEIGHTSMITH_VERBOSE", help="Print routine notes too.")
+    ] = False
+    context: Any = field(default=None, init=False)
 
     def save(self, model: "Model", output: str) -> None:
         with show_progress("Writing", self.quiet or self.dry_run) as progress:
@@ -68,12 +74,15 @@ class Saver:
                 resume=self.resume,
                 ray=self.ray,
                 progress=progress,
+                model_card=self.write_model_card,
+                command=retell_command(self.context, output),
             )
         if self.json:
             show_json(report.to_dict())
-        elif not self.quiet:
-            show_summary(report)
-        say_warnings(report)
+        if self.json or self.quiet:
+            say_warnings(report)
+        else:
+            show_summary(report, self.verbose)
 
 
 class _NoticePrinter(logging.Handler):
@@ -103,6 +112,7 @@ def add_save_options(command: Callable[..., None]) -> Callable[..., None]:
         from weightsmith.storage.locate import streaming
 
         saver = Saver(**{name: arguments.pop(name) for name in shared})
+        saver.context = context
         if (source := context.get_parameter_source("max_shard_size")) and source.name == "DEFAULT":
             saver.max_shard_size = DEFAULT_SHARD_SIZE
         if saver.quiet:

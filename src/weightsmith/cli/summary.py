@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from weightsmith.history import Note
 
 
-def show_summary(report: "Report") -> None:
+def show_summary(report: "Report", verbose: bool) -> None:
+    """Say what was made, and then what needs attention. Routine notes come last, and only on request."""
     verb, took = ("Would write", "") if report.dry_run else ("Wrote", f", in {report.seconds:.1f} s")
     kind = "" if report.kind == "weights" else f" ({report.kind})"
     size = f"{format_size(report.size)} in {pluralise(len(report.files), 'file')}"
@@ -20,9 +21,15 @@ def show_summary(report: "Report") -> None:
     tensors = pluralise(report.computed + report.copied, "tensor")
     retained = "" if report.retained is None else f"; {report.retained:.1%} of the update survived rounding"
     show(f"  {tensors}: {report.computed:,} computed, {report.copied:,} copied{retained}")
-    for note in report.notes:
-        if not note.warning:
-            show(f"  {format_note(note)}")
+    notes = [note for note in report.notes if not note.warning]
+    for note in (note for note in notes if note.headline):
+        show(f"  {format_note(note)}")
+    say_warnings(report)
+    routine = [note for note in notes if not note.headline]
+    if routine and not verbose:
+        show(f"  --verbose shows {pluralise(len(routine), 'routine note')}")
+    for note in routine if verbose else ():
+        show(f"  {format_note(note)}")
 
 
 def say_warnings(report: "Report") -> None:

@@ -25,7 +25,7 @@ def show_json(value: object) -> None:
 
 def _print(text: str, stream: TextIO) -> None:
     safe = "\n".join(map(escape, text.split("\n")))
-    print(safe.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream)
+    print(safe.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream, flush=True)
 
 
 @contextmanager

@@ -31,6 +31,8 @@ class SaveOptions:
     memory: int | None = None
     quantize: str | None = None  # as it was given; the plan reads it, since the names depend on the output's format
     imatrix: str | None = None
+    model_card: bool = True
+    command: str | None = None  # for the card
 
     def __post_init__(self) -> None:
         check_threads(self.threads)

@@ -9,6 +9,7 @@ from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.engine.options import DEFAULT_SHARD_SIZE, SaveOptions, parse_size
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats import huggingface
+from weightsmith.formats.cards.writing import warn_of_licences
 from weightsmith.formats.file_roles import is_extra_weights
 from weightsmith.formats.gguf import is_gguf
 from weightsmith.formats.ledger import trace_ledger
@@ -56,6 +57,7 @@ class Plan:
 
 
 def make_plan(checkpoint: Checkpoint, output_name: str, options: SaveOptions) -> Plan:
+    checkpoint = warn_of_licences(checkpoint)
     if options.dtype is not None:
         checkpoint = _cast(checkpoint, options.dtype)
     if options.dtype is not None or not (checkpoint.verbatim or str(options.quantize).lower() == "keep"):

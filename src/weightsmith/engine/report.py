@@ -43,7 +43,7 @@ def make_report(plan: Plan, output: str, sizes: Mapping[str, int], rounding: Rou
     checkpoint, dtypes = plan.checkpoint, dict(plan.dtypes.most_common())
     commonest = next(iter(dtypes), None)
     if commonest == FLOAT32.name and plan.options.dtype is None and not plan.options.quantize:
-        checkpoint = checkpoint.with_note("the weights are float32; --dtype bfloat16 would halve their size")
+        checkpoint = checkpoint.with_headline("the weights are float32; --dtype bfloat16 would halve their size")
     retained = rounding.retained
     if retained is not None and retained < LOW_RETENTION and rounding.moved >= NEGLIGIBLE * rounding.magnitude:
         finer = "float16 or float32" if commonest == BFLOAT16.name else "float32"
@@ -59,7 +59,7 @@ def make_report(plan: Plan, output: str, sizes: Mapping[str, int], rounding: Rou
         computed=computed,
         copied=len(checkpoint.tensors) - computed,
         retained=retained,
-        notes=tuple(Note(note.text, note.names, note.warning) for note in checkpoint.notes),
+        notes=tuple(Note(note.text, note.names, note.warning, headline=note.headline) for note in checkpoint.notes),
         seconds=round(seconds, 3),
         ledger=plan.ledger,
     )

@@ -19,6 +19,8 @@ from weightsmith.engine.report import Report, make_report
 from weightsmith.engine.resume import Journal, describe_job
 from weightsmith.engine.tasks import Count, Receipt, write_file, write_files
 from weightsmith.errors import WeightsmithError, format_size
+from weightsmith.formats.cards import CARD
+from weightsmith.formats.cards.writing import is_merge_without_recipe, write_card
 from weightsmith.formats.gguf import is_gguf
 from weightsmith.formats.output import CopiedFile, OutputFile
 from weightsmith.formats.record import RECORD, build_record
@@ -28,7 +30,7 @@ from weightsmith.kernels.backend import resolve_device
 from weightsmith.notices import notify
 from weightsmith.storage.locate import is_in_bucket
 from weightsmith.storage.remote import RemoteFile
-from weightsmith.storage.source import json_file
+from weightsmith.storage.source import json_file, memory_file
 from weightsmith.tensors.evaluator import Evaluator, Rounding, open_evaluator
 
 Progress = Callable[[int, int], None]  # bytes written so far, and in all
@@ -105,7 +107,7 @@ def _take_recovered(
 ) -> dict[str, Receipt]:
     """Return the receipts of a result that a killed run left at the output, if it is what this run would write."""
     planned, hashes = [file.name for file in plan.files], journal.read_result()
-    receipts = journal.read_receipts([*planned, RECORD])
+    receipts = journal.read_receipts([*planned, CARD, RECORD])
     is_in_place = bool(hashes) and hash_files(hashes, destination.open_file) == hashes
     stage.clear()
     if is_in_place:
@@ -157,6 +159,9 @@ def _fill(
             journal.record(receipt)
             receipts[receipt.name] = receipt
     receipts = {file.name: receipts[file.name] for file in plan.files}
+    if card := _build_card(plan):  # not among the planned files, so that how a job is resumed does not matter
+        receipts[CARD] = write_file(card, stage, count, evaluator)
+        journal.record(receipts[CARD])
     hashes = hash_files(receipts, stage.open_file)
     if not plan.is_single_file:
         record = _build_record(plan.with_findings(evaluator), receipts, hashes, evaluator)
@@ -177,6 +182,13 @@ def _run(
     from weightsmith.engine.cluster import write_on_cluster
 
     return write_on_cluster(files, plan, stage, count)
+
+
+def _build_card(plan: Plan) -> OutputFile | None:
+    result, options = plan.checkpoint, plan.options
+    if plan.is_single_file or not options.model_card or CARD in result.files or is_merge_without_recipe(result):
+        return None
+    return CopiedFile(CARD, memory_file(CARD, write_card(result, bool(options.quantize), options.command).encode()))
 
 
 def _build_record(

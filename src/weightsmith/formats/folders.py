@@ -3,11 +3,12 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
+from weightsmith.formats.cards.reading import read_card
 from weightsmith.formats.extra_weights import read_extra_weights
 from weightsmith.formats.file_roles import OTHER_WEIGHTS, TOO_LARGE, UNREADABLE, Rule, SortedFiles
 from weightsmith.formats.output import OutputFile
@@ -54,6 +55,7 @@ def assemble(request: Request, weights: WeightFiles, files: SortedFiles | None, 
     folder = request.folder
     label, name, path = folder.label, folder.name, folder.path
     record = _read_record(folder, weights, files is None)
+    has_card = files is not None or folder.commit is not None  # a local file may lie beside any README.md
     if files is None:
         assert request.entry
         label, name, path = folder.file(request.entry).label, request.entry, path and path / request.entry
@@ -73,13 +75,13 @@ def assemble(request: Request, weights: WeightFiles, files: SortedFiles | None, 
             left_out[extra] = UNREADABLE
     left_out = _collapse_subfolders(left_out)
     rules = {file: rule.text for file, rule in left_out.items()}
+    origin = Origin(name, folder.commit, path, weights.sources, side_files, weights.tensors, rules, weights.left_out)
+    origin = replace(origin, record=record, card=read_card(folder) if has_card else "")
     return Checkpoint(
         label,
         weights.tensors,
         _with_lent_files(SideFiles(side_files), request, kind is Kind.WEIGHTS or holds_base(weights.tensors)),
-        Origin(
-            name, folder.commit, path, weights.sources, side_files, weights.tensors, rules, weights.left_out, record
-        ),
+        origin,
         Kind(record["kind"]) if record and kind is Kind.WEIGHTS else kind,
         format,
         *read_metadata(record),
