@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from weightsmith.api.arithmetic import calc, chat_vector
     from weightsmith.api.conversion import convert
     from weightsmith.api.deltas import apply_delta, make_delta
+    from weightsmith.api.evaluation import evaluate
     from weightsmith.api.model import Model, open
     from weightsmith.api.recipes import merge, merge_recipe
     from weightsmith.api.reports import diff, inspect, verify
     from weightsmith.api.resizing import resize_vocab
+    from weightsmith.api.searching import search
     from weightsmith.engine.report import Report
     from weightsmith.storage.locate import streaming
 
@@ -28,6 +30,7 @@ __all__ = [
     "chat_vector",
     "convert",
     "diff",
+    "evaluate",
     "extract_adapter",
     "inspect",
     "make_delta",
@@ -36,6 +39,7 @@ __all__ = [
     "merge_recipe",
     "open",
     "resize_vocab",
+    "search",
     "streaming",
     "verify",
 ]
@@ -50,6 +54,8 @@ _MODULES = {
     "api.model": ("Model", "open"),
     "api.reports": ("diff", "inspect", "verify"),
     "api.resizing": ("resize_vocab",),
+    "api.evaluation": ("evaluate",),
+    "api.searching": ("search",),
     "engine.report": ("Report",),
     "storage.locate": ("streaming",),
 }
