@@ -12,7 +12,7 @@ import threading
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from weightsmith.engine.destination import Stage
 from weightsmith.engine.plan import Plan
@@ -35,16 +35,21 @@ _TOKEN_FILE = ".ray/auth_token"
 _SPARE_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
 
 
+class Resources(NamedTuple):
+    """What each task gets, and what the nodes that can run one have."""
+
+    device: str
+    threads: int
+    gpus: int
+    nodes: list[dict[str, float]]
+
+
 def write_on_cluster(
     files: Sequence[OutputFile], plan: Plan, stage: Stage, count: Count
 ) -> Generator[Receipt, None, None]:
     options = plan.options
-    with _use_cluster(options.ray or "") as ray:
-        device = _choose_device(ray, options.device, can_grow=options.ray != "local")
-        gpus = 1 if device == "cuda" else 0
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
-        threads = min(options.threads or min([THREADS_PER_TASK, *cores]), max(cores, default=1))
+    with use_cluster(options.ray or "") as ray:
+        device, threads, gpus, _ = plan_resources(ray, options.device, options.threads, options.ray != "local")
         task = ray.remote(num_cpus=threads, num_gpus=gpus, max_retries=RETRIES)(_run_task)
         inputs = ray.put([source for source in plan.sources if isinstance(source, LocalFile)])
         heavy = (file for file in files if not isinstance(file, CopiedFile))
@@ -57,12 +62,26 @@ def write_on_cluster(
                 count(receipt.size)
                 yield receipt
         except ray.exceptions.RayError as error:
-            if isinstance(cause := getattr(error, "cause", None), WeightsmithError | OSError):
-                raise cause from None
-            raise WeightsmithError(f"A Ray task failed. Is weightsmith installed on every node?\n{error}") from None
+            raise explain_ray_error(error) from None
         finally:
             for reference in pending:
                 ray.cancel(reference, force=True)
+
+
+def plan_resources(ray: Any, wanted_device: str, wanted_threads: int | None, can_grow: bool) -> Resources:
+    device = _choose_device(ray, wanted_device, can_grow)
+    gpus = 1 if device == "cuda" else 0
+    alive = (node["Resources"] for node in ray.nodes() if node["Alive"])
+    nodes = [node for node in alive if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= gpus]
+    cores = [int(node["CPU"]) for node in nodes]
+    return Resources(device, min(wanted_threads or min([THREADS_PER_TASK, *cores]), max(cores, default=1)), gpus, nodes)
+
+
+def explain_ray_error(error: Exception) -> Exception:
+    """Return a worker's own refusal as it would be raised here."""
+    if isinstance(cause := getattr(error, "cause", None), WeightsmithError | OSError):
+        return cause
+    return WeightsmithError(f"A Ray task failed. Is weightsmith installed on every node?\n{error}")
 
 
 def _choose_device(ray: Any, wanted: str, can_grow: bool) -> str:
@@ -94,6 +113,13 @@ def _wait_for_gpu(ray: Any) -> bool:
 def _run_task(
     version: str, file: OutputFile, stage: Stage, inputs: list[Source], threads: int, memory: int | None, device: str
 ) -> Receipt:
+    check_worker(version, inputs)
+    with open_evaluator(threads, resolve_device(device), memory) as evaluator:
+        return write_file(file, stage, lambda _: None, evaluator)
+
+
+def check_worker(version: str, inputs: Sequence[Source]) -> None:
+    """On a worker, refuse to work with another weightsmith or other inputs than the driver's."""
     if version != __version__:
         raise WeightsmithError(f"A Ray worker has weightsmith {__version__}, not {version}. Install the same one.")
     for source in inputs:  # another file under the same path would give a wrong model
@@ -104,12 +130,10 @@ def _run_task(
                 f"A Ray worker does not see the same {source.label} as this machine. "
                 "Inputs must be on shared storage under one path, in S3, or on the Hub."
             ) from None
-    with open_evaluator(threads, resolve_device(device), memory) as evaluator:
-        return write_file(file, stage, lambda _: None, evaluator)
 
 
 @contextmanager
-def _use_cluster(address: str) -> Iterator[Any]:
+def use_cluster(address: str) -> Iterator[Any]:
     ray = import_extra("ray", "ray", "`ray`")
     if ray.is_initialized():
         if address != "auto":

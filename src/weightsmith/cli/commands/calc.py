@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Annotated
 
 from typer import Argument, Option
@@ -26,12 +27,16 @@ def command(
 
     When the models' coefficients sum to 0, the result is a delta that can be added to a model later.
     """
-    locations: dict[str, str] = {}
-    for binding in models:
-        name, equals, location = binding.partition("=")
+    saver.save(ws.calc(expression, parse_bindings(models), files_from=files_from, exclude=exclude or ()), output)
+
+
+def parse_bindings(bindings: Sequence[str], form: str = "NAME=MODEL") -> dict[str, str]:
+    values: dict[str, str] = {}
+    for binding in bindings:
+        name, equals, value = binding.partition("=")
         if not equals or not NAME.fullmatch(name):
-            raise ws.WeightsmithError(f"Expected NAME=MODEL, not {binding}. Is the expression in quotes?")
-        if name in locations:
+            raise ws.WeightsmithError(f"Expected {form}, not {binding}. Is the expression in quotes?")
+        if name in values:
             raise ws.WeightsmithError(f"{name} is given twice.")
-        locations[name] = location
-    saver.save(ws.calc(expression, locations, files_from=files_from, exclude=exclude or ()), output)
+        values[name] = value
+    return values

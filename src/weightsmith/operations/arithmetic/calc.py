@@ -2,11 +2,51 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.errors import WeightsmithError, abridge, pluralise
+from weightsmith.history import Step
+from weightsmith.naming.layers import find_position
+from weightsmith.naming.structure import Structure
 from weightsmith.operations.arithmetic.linear import Term, combine, sum_weights
 from weightsmith.tokenizer.chat import add_stop_tokens, list_stop_tokens, read_chat_template
+
+
+def calc_by_layers(
+    groups: Sequence[Mapping[str, Fraction]],
+    models: Mapping[str, Checkpoint],
+    files_from: str | None = None,
+    exclude: Sequence[str] = (),
+) -> Checkpoint:
+    """Give each group of layers its own coefficients. The first group's also decide all that is outside the layers."""
+    sums = [
+        calc({name: Term(weight, models[name]) for name, weight in weights.items()}, files_from, exclude)
+        for weights in groups
+    ]
+    if len(sums) == 1:
+        return sums[0]
+    if any(result.kind is not Kind.WEIGHTS for result in sums):
+        raise WeightsmithError("An expression with lists must give a model in every group of layers, not a delta.")
+    structure, tensors = Structure(first := sums[0]), dict(first.tensors)
+    stack, group_of = structure.find_main_stack(), assign_layers(structure, len(groups))
+    for name in tensors:
+        if (position := find_position(name)) and position.stack == stack and position.layer < len(group_of):
+            tensors[name] = sums[group_of[position.layer]].tensors[name]
+    warnings = (note for result in sums[1:] for note in result.notes if note.warning)
+    coefficients = {name: [float(weights[name]) for weights in groups] for name in groups[0]}
+    assert isinstance(first.history, Step)
+    step = replace(first.history, parameters={**first.history.parameters, "coefficients": coefficients})
+    return replace(first, tensors=tensors, history=step, notes=tuple(dict.fromkeys((*first.notes, *warnings))))
+
+
+def assign_layers(model: Structure, groups: int) -> list[int]:
+    """List the group of each layer of the language model. Groups are consecutive, and differ by one layer at most."""
+    if groups > (depth := model.depths.get(model.find_main_stack() or "", 0)):
+        raise WeightsmithError(
+            f"{model.checkpoint.label} has {pluralise(depth, 'layer')}, too few for {groups} groups."
+        )
+    return [layer * groups // depth for layer in range(depth)]
 
 
 def calc(terms: Mapping[str, Term], files_from: str | None = None, exclude: Sequence[str] = ()) -> Checkpoint:

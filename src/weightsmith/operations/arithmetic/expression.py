@@ -1,7 +1,7 @@
 """Parsing a linear expression into one exact coefficient per name. Nothing is evaluated as code."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fractions import Fraction
 
 from weightsmith import limits
@@ -10,8 +10,10 @@ from weightsmith.errors import WeightsmithError, refuse
 NAME = re.compile(r"[^\W\d]\w*")
 _NUMBER = re.compile(r"([0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})([eE][-+]?[0-9]{1,2})?")
 _TOKEN = re.compile(rf"{_NUMBER.pattern}|{NAME.pattern}|\S")
+_LIST = re.compile(r"\[([^\[\]()]*)\]")
 _LOOKALIKES = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{MULTIPLICATION SIGN}", "--*")  # pasted from papers
 _LARGEST_COEFFICIENT = 10**30
+LAYER_GROUPS = limits.Limit(1000, "groups of layers")
 
 Value = Fraction | dict[str, Fraction]  # a number, or a combination of models
 
@@ -27,6 +29,27 @@ def parse_expression(text: str) -> dict[str, Fraction]:
     if any(abs(weight) > _LARGEST_COEFFICIENT for weight in value.values()):
         raise parser.error("a coefficient is too large")
     return value
+
+
+def expand_lists(text: str) -> list[str]:
+    """Return a plain expression for each group of layers, if the text has lists of numbers such as [0.2, 0.5, 1]."""
+    lengths = {found[1].count(",") + 1 for found in _LIST.finditer(text)} or {1}
+    if len(lengths) > 1:
+        raise WeightsmithError("The lists in an expression must be equally long, with one number for each group.")
+    LAYER_GROUPS.check(count := lengths.pop(), "The expression")
+
+    def choose(group: int) -> str:
+        return _LIST.sub(lambda found: f"({found[1].split(',')[group].strip()})", text)
+
+    return list(map(choose, range(count)))
+
+
+def list_names(text: str) -> list[str]:
+    return list(dict.fromkeys(token[0] for token in _TOKEN.finditer(text) if NAME.fullmatch(token[0])))
+
+
+def replace_names(text: str, replacements: Mapping[str, str]) -> str:
+    return _TOKEN.sub(lambda token: replacements.get(token[0], token[0]), text)
 
 
 def check_names(used: Collection[str], given: Collection[str]) -> None:

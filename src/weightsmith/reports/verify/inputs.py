@@ -1,10 +1,10 @@
 """What can be checked before torch is imported, which takes seconds."""
 
-import importlib.util
 from typing import NamedTuple
 
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.errors import WeightsmithError
+from weightsmith.extras import check_extra
 from weightsmith.history import list_origins
 from weightsmith.kernels.dtypes import DType
 from weightsmith.naming.roles import find_roles
@@ -48,10 +48,7 @@ def count_adapter_rows(adapter: Checkpoint) -> int:
 
 
 def check_libraries() -> None:
-    if missing := [name for name in LIBRARIES if not importlib.util.find_spec(name)]:
-        raise WeightsmithError(
-            f'verify needs {abridge(missing)}. In your clone of weightsmith, run: pip install ".[torch]"'
-        )
+    check_extra(LIBRARIES, "torch", "verify")
 
 
 def check(inputs: Inputs, dtype: DType) -> None:

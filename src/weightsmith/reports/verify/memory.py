@@ -1,5 +1,6 @@
 """Whether a model fits in memory, asked before anything is loaded."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,15 +23,27 @@ def available() -> int:
     return int(min(limits))
 
 
-def check_fits(model: Checkpoint, dtype: DType) -> None:
-    sizes = [tensor.size for tensor in model.tensors.values()]
+def estimate_memory(models: Sequence[Checkpoint], width: int) -> float:
+    """Estimate the bytes that the models need to run at once, with `width` bytes for each parameter."""
+    sizes = [tensor.size for model in models for tensor in model.tensors.values()]
+    return (sum(sizes) + max(sizes, default=0)) * width + OVERHEAD  # converting a tensor holds it twice
 
-    def needed(width: int) -> float:
-        return (sum(sizes) + max(sizes)) * width + OVERHEAD  # converting a tensor holds it twice
 
-    if needed(dtype.itemsize) > (free := available()):
-        smaller = f"`dtype='bfloat16'` needs {format_size(needed(2))}. " if needed(2) <= free else ""
+def check_fits(
+    model: Checkpoint, dtype: DType, beside: Checkpoint | None = None, device: str = "cpu", argument: str = "dtype"
+) -> None:
+    """Refuse a model that does not fit, `beside` another if one is given. `argument` is the one that sets the dtype."""
+    models = [model, beside] if beside else [model]
+    if device.startswith("cuda"):
+        import torch
+
+        free, memory = torch.cuda.mem_get_info(torch.device(device))[0], "the GPU's memory"
+    else:
+        free, memory = available(), "memory"
+    if (needed := estimate_memory(models, dtype.itemsize)) > free:
+        halved = estimate_memory(models, 2)
+        smaller = f"`{argument}='bfloat16'` needs {format_size(halved)}. " if halved <= free else ""
         raise WeightsmithError(
-            f"Running {model.label} in {dtype} needs about {format_size(needed(dtype.itemsize))} of memory, and "
-            f"{format_size(free)} is available. {smaller}`weightsmith diff` compares weights of any size."
+            f"Running {' beside '.join(one.label for one in models)} in {dtype} needs about {format_size(needed)} of "
+            f"{memory}, and {format_size(free)} is available. {smaller}`weightsmith diff` compares weights of any size."
         )

@@ -19,7 +19,7 @@ def score(reference: Any, other: Any) -> Score:
     kls, same, largest = [], 0, 0.0
     for wanted, got in _iterate_rows(reference, other):
         expected = wanted.log_softmax(0)
-        kls.append(max(0.0, float(expected.exp() @ (expected - got.log_softmax(0)))))
+        kls.append(max(float(expected.exp() @ (expected - got.log_softmax(0))), 0.0))  # in this order, NaN stays NaN
         same += bool(wanted.argmax() == got.argmax())
         largest = max(largest, float((wanted - got).abs().max()))
     return Score(fmean(kls), median(kls), same / len(kls), largest)

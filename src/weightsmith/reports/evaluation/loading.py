@@ -1,0 +1,115 @@
+"""A transformers model whose weights are computed in place from lazy checkpoints, one after another."""
+
+import gc
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.initialization import no_init_weights
+
+from weightsmith.checkpoint import Checkpoint
+from weightsmith.engine.digest import digest
+from weightsmith.engine.in_memory import copy_tensors, match_parameters
+from weightsmith.errors import WeightsmithError
+from weightsmith.reports.verify.loading import NO_CODE, explain_errors
+from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG, SideFiles
+from weightsmith.tensors.evaluator import open_evaluator
+from weightsmith.tensors.views import round_to
+
+
+@dataclass
+class LoadedModel:
+    """`template` is the chat template for a checkpoint that has none."""
+
+    dtype: str
+    device: str = "cpu"
+    threads: int | None = None
+    memory: int | None = None
+    template: str | None = None
+    label: str = field(default="", init=False)
+    module: Any = field(default=None, init=False)
+    tokenizer: Any = field(default=None, init=False)
+    _config: str = field(default="", init=False)  # digests of what the module, the tokenizer and each weight now are
+    _files: str = field(default="", init=False)
+    _weights: dict[str, str] = field(default_factory=dict, init=False)
+
+    @property
+    def positions(self) -> int | None:
+        positions = getattr(self.module.config.get_text_config(), "max_position_embeddings", None)
+        return positions if isinstance(positions, int) and positions > 1 else None
+
+    def load(self, checkpoint: Checkpoint) -> int:
+        """Become this checkpoint, with the values that it would be saved with. Return how many tensors that took."""
+        self.label = checkpoint.label
+        self._follow_side_files(checkpoint.files)
+        tensors = match_parameters(checkpoint, self.module)
+        digests = {name: digest(tensor) for name, tensor in tensors.items()}
+        changed = {
+            name: round_to(t, t.dtype) for name, t in tensors.items() if self._weights.get(name) != digests[name]
+        }
+        self._weights = {name: known for name, known in digests.items() if name not in changed}  # in case this fails
+        with open_evaluator(self.threads, self.device, self.memory) as evaluator:
+            copy_tensors(changed, self.module.state_dict(), evaluator)
+        self._weights = digests
+        return len(changed)
+
+    def _follow_side_files(self, files: SideFiles) -> None:
+        names = {CONFIG, GENERATION_CONFIG, *files.tokenizer, *files.templates}
+        files = files.without(files.keys() - names)
+        if (wanted := digest(files)) == self._files:
+            return
+        self._files = ""
+        with _write_temporarily(files) as folder, explain_errors(f"transformers cannot load {self.label}"):
+            if (config := digest(files.config)) != self._config:
+                self.module, self._config, self._weights = None, "", {}
+                gc.collect()  # modules hold cycles, which would keep the previous one alive
+                self.module, self._config = (
+                    self._build(transformers.AutoConfig.from_pretrained(folder, **NO_CODE)),
+                    config,
+                )
+            self.module.generation_config = (
+                transformers.GenerationConfig.from_pretrained(folder)
+                if GENERATION_CONFIG in files
+                else transformers.GenerationConfig.from_model_config(self.module.config)
+            )
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **NO_CODE)
+        self.tokenizer.chat_template = self.tokenizer.chat_template or self.template
+        self._files = wanted
+
+    def _build(self, config: Any) -> Any:
+        named: Any = getattr(transformers, (config.architectures or [""])[0], None)
+        is_known = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+        if config.is_encoder_decoder or (is_known and not named.can_generate()):
+            kind = named.__name__ if is_known else config.model_type
+            raise WeightsmithError(f"{self.label} is a {kind}. Only decoder-only language models can be scored.")
+        dtype, device = getattr(torch, self.dtype), "cpu" if self.device == "torch" else self.device
+        # A config may name a kernel on the Hub for either implementation, and transformers would fetch and run it.
+        options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
+        with no_init_weights(), torch.device(device):
+            if is_known:
+                module = named._from_config(config, **options)
+            else:
+                module = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False, **options)
+        module.tie_weights()
+        for pattern, kept in module._get_dtype_plan(dtype).items():  # which from_pretrained would apply
+            for name, tensor in module.state_dict(keep_vars=True).items():
+                if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
+                    tensor.data = tensor.data.to(kept)
+        return module.eval()
+
+
+@contextmanager
+def _write_temporarily(files: SideFiles) -> Iterator[str]:
+    """transformers reads configs and tokenizers only from folders."""
+    with tempfile.TemporaryDirectory(prefix="weightsmith-") as folder:
+        for name, file in files.items():
+            path = Path(folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(file.contents())
+        yield folder

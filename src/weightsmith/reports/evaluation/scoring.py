@@ -1,0 +1,94 @@
+"""All that a model is scored on, and what can be checked about it before any is loaded."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from weightsmith.checkpoint import Checkpoint, Kind
+from weightsmith.engine.digest import digest
+from weightsmith.errors import WeightsmithError, refuse
+from weightsmith.reports.evaluation.data import Chat, Split, select
+from weightsmith.reports.evaluation.metrics import Metric, Scores
+from weightsmith.reports.evaluation.tasks import Tasks
+from weightsmith.sidefiles import CONFIG
+from weightsmith.tokenizer.chat import read_named_templates
+
+if TYPE_CHECKING:
+    from weightsmith.reports.evaluation.loading import LoadedModel
+
+Scorer = Callable[[Any, Any], float]  # of a transformers model and its tokenizer; higher is better
+
+
+@dataclass(frozen=True)
+class Scoring:
+    passages: Sequence[str] = ()
+    chats: Sequence[Chat] = ()
+    tasks: Tasks = field(default_factory=Tasks)
+    scorer: Scorer | None = None
+    context: int = 2048  # tokens
+    limit: int | None = None  # examples of each kind
+    holdout: float = 0.0  # their share
+    shuffle: bool = False
+
+    @property
+    def sources(self) -> list[str]:
+        """What the names of the metrics start with."""
+        own = [
+            name for name, given in (("text", self.passages), ("chat", self.chats), ("scorer", self.scorer)) if given
+        ]
+        refuse(f"A task cannot be called {name} here. Rename it." for name in own if name in self.tasks.reported)
+        return [*own, *self.tasks.reported]
+
+    def count_examples(self, split: Split) -> dict[str, int]:
+        sizes = {name: len(data) for name, data in (("text", self.passages), ("chat", self.chats)) if data}
+        return {name: len(self._select(size, split)) for name, size in (sizes | self.tasks.sizes).items()}
+
+    def fingerprint(self) -> str:
+        settings = self.context, self.limit, self.holdout, self.shuffle
+        return digest((settings, self.passages, self.chats, self.tasks.fingerprint(), _describe(self.scorer)))
+
+    def find_template(self, models: Iterable[Checkpoint]) -> tuple[str | None, list[str]]:
+        """Find a chat template for the models that have none, if one is needed, and notes that say so."""
+        templates = [(model.label, read_named_templates(model.files).get("default")) for model in models]
+        lender, template = next((pair for pair in templates if pair[1]), (None, None))
+        if self.chats and not template:
+            raise WeightsmithError("`chat` needs a chat template, and none of the models has one. Use `text`.")
+        if not (self.chats or self.tasks.apply_chat_template):
+            return None, []
+        fate = f"gets that of {lender}" if template else "is asked without one"
+        return template, [f"{label} has no chat template, and {fate}" for label, own in templates if not own]
+
+    def score(self, model: "LoadedModel", split: Split = "all", reference: "LoadedModel | None" = None) -> Scores:
+        from weightsmith.reports.evaluation.losses import score_chats, score_text
+        from weightsmith.reports.verify.loading import explain_errors
+
+        scores: dict[str, Metric] = {}
+        if passages := [self.passages[index] for index in self._select(len(self.passages), split)]:
+            scores |= score_text(model, passages, self.context, reference)
+        if chats := [self.chats[index] for index in self._select(len(self.chats), split)]:
+            scores |= score_chats(model, chats, self.context, reference)
+        if self.scorer:
+            with explain_errors("`scorer` failed"):
+                scores["scorer"] = Metric(float(self.scorer(model.module, model.tokenizer)), higher_is_better=True)
+        return scores | self.tasks.score(model.module, model.tokenizer, lambda size: self._select(size, split))
+
+    def _select(self, size: int, split: Split) -> list[int]:
+        return select(size, split, self.limit, self.holdout, self.shuffle)
+
+
+def check_scorable(model: Checkpoint) -> None:
+    model.expect(Kind.WEIGHTS)
+    if lacking := CONFIG if CONFIG not in model.files else "" if model.files.tokenizer else "tokenizer":
+        raise WeightsmithError(
+            f"{model.label} has no {lacking}, so it cannot be run. Add one with `weightsmith convert --config MODEL`."
+        )
+
+
+def _describe(scorer: Scorer | None) -> object:
+    """Know a function by its own code. What it calls or reads may change unnoticed."""
+
+    def describe(code: Any) -> object:
+        constants = [describe(value) if hasattr(value, "co_code") else value for value in code.co_consts]
+        return code.co_code, code.co_names, constants
+
+    return describe(scorer.__code__) if scorer and hasattr(scorer, "__code__") else type(scorer).__qualname__
