@@ -21,6 +21,7 @@ class Job:
     once: bool = False  # too slow to repeat
     statuses: tuple[int, ...] = (0,)
     environment: dict[str, str] = field(default_factory=dict)
+    times_itself: bool = False  # its last line gives the seconds and CPU seconds of the part that counts
 
 
 @dataclass
@@ -140,4 +141,7 @@ def run_once(job: Job, bench: Bench, inputs: list[Path], warm: bool) -> Run:
     if process.returncode not in job.statuses:
         sys.exit(f"{job.name} ended with status {process.returncode}:\n{log.read_text()[-3000:]}")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Run(seconds, usage.ru_utime + usage.ru_stime, peak, usage.ru_inblock * 512)
+    cpu_seconds = usage.ru_utime + usage.ru_stime
+    if job.times_itself:
+        seconds, cpu_seconds = map(float, log.read_text().splitlines()[-1].split())
+    return Run(seconds, cpu_seconds, peak, usage.ru_inblock * 512)

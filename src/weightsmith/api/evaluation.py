@@ -28,7 +28,7 @@ def evaluate(
     tasks: Sequence[str] = (),
     against: ModelLike | None = None,
     limit: int | None = None,
-    context: int = 2048,
+    max_length: int = 2048,
     include_path: Location | None = None,
     num_fewshot: int | None = None,
     apply_chat_template: bool = False,
@@ -53,7 +53,7 @@ def evaluate(
     work = parse_dtype(dtype)
     harness = describe_tasks(tasks, include_path, num_fewshot, apply_chat_template, batch_size)
     harness = replace(harness, shows_progress=progress is not None and sys.stderr.isatty())
-    scoring, device = read_scoring("eval", text, chat, harness, limit, context), resolve_device(device)
+    scoring, device = read_scoring("eval", text, chat, harness, limit, max_length), resolve_device(device)
     opened = _open_all(models, against)
     reference = None if against is None else next(iter(opened.values()))
 
@@ -85,17 +85,17 @@ def read_scoring(
     chat: Location | Sequence[Chat] | None,
     tasks: Tasks,
     limit: int | None,
-    context: int,
+    max_length: int,
 ) -> Scoring:
     """Read the data, and check that the libraries are there to score it."""
-    _check_at_least(limit=(limit, 1), context=(context, 2))
+    _check_at_least(limit=(limit, 1), max_length=(max_length, 2))
     if not tasks.names and replace(tasks, shows_progress=False) != Tasks():
         raise WeightsmithError("`include_path`, `num_fewshot`, `apply_chat_template` and `batch_size` need `tasks`.")
-    passages, chats = () if text is None else read_passages(text, context), () if chat is None else read_chats(chat)
+    passages, chats = () if text is None else read_passages(text, max_length), () if chat is None else read_chats(chat)
     if tasks.names:
         check_extra(("lm_eval", "accelerate"), "search", "`tasks`")
     check_extra(("torch", "transformers", "psutil"), "torch", command)
-    return Scoring(passages, chats, tasks, context=context, limit=limit)
+    return Scoring(passages, chats, tasks, max_length=max_length, limit=limit)
 
 
 def for_transformers(model: Checkpoint) -> Checkpoint:

@@ -50,7 +50,7 @@ def search(
     holdout: float = 0.25,
     exclude: Sequence[str] = (),
     limit: int | None = None,
-    context: int = 2048,
+    max_length: int = 2048,
     include_path: Location | None = None,
     num_fewshot: int | None = None,
     apply_chat_template: bool = False,
@@ -86,7 +86,7 @@ def search(
         harness, limit = _join_tasks(harness, evolution.tasks), evolution.limit if limit is None else limit
     if text is None and chat is None and not harness.names and scorer is None:
         raise WeightsmithError("Give `text`, `chat`, `tasks` or `scorer`, to score the candidates on.")
-    scoring = replace(read_scoring("search", text, chat, harness, limit, context), scorer=scorer)
+    scoring = replace(read_scoring("search", text, chat, harness, limit, max_length), scorer=scorer)
     check_extra(["optuna"], "search", "search")
 
     template: Template

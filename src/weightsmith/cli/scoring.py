@@ -10,7 +10,7 @@ Task = Annotated[
     list[str] | None, Option(metavar="NAME|FILE", help="A task of lm-evaluation-harness, or its YAML. Repeatable.")
 ]
 Limit = Annotated[int | None, Option(metavar="N", help="Use only the first N passages, chats and examples of a task.")]
-Context = Annotated[int, Option(metavar="N", help="The most tokens to run at once, and characters in a passage.")]
+MaxLength = Annotated[int, Option(metavar="N", help="The most tokens to run at once, and characters in a passage.")]
 IncludePath = Annotated[str | None, Option(metavar="FOLDER", help="Where to look for tasks of your own.")]
 NumFewshot = Annotated[int | None, Option(metavar="N", help="Examples in a task's prompt. By default the task's own.")]
 ApplyChatTemplate = Annotated[bool, Option("--apply-chat-template", help="Ask a task's questions as chats.")]

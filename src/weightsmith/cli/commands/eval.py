@@ -21,7 +21,7 @@ def command(
         str | None, Option(metavar="MODEL", help="Also measure how far the predictions are from this model's.")
     ] = None,
     limit: scoring.Limit = None,
-    context: scoring.Context = 2048,
+    max_length: scoring.MaxLength = 2048,
     include_path: scoring.IncludePath = None,
     num_fewshot: scoring.NumFewshot = None,
     apply_chat_template: scoring.ApplyChatTemplate = False,
@@ -42,7 +42,7 @@ def command(
             tasks=task or (),
             against=against,
             limit=limit,
-            context=context,
+            max_length=max_length,
             include_path=include_path,
             num_fewshot=num_fewshot,
             apply_chat_template=apply_chat_template,

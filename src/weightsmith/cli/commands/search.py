@@ -56,7 +56,7 @@ def command(
         str | None, Option(metavar="FOLDER", help="For the trials and the reports. By default OUT.search.")
     ] = None,
     limit: scoring.Limit = None,
-    context: scoring.Context = 2048,
+    max_length: scoring.MaxLength = 2048,
     include_path: scoring.IncludePath = None,
     num_fewshot: scoring.NumFewshot = None,
     apply_chat_template: scoring.ApplyChatTemplate = False,
@@ -92,7 +92,7 @@ def command(
             holdout=holdout,
             exclude=exclude or (),
             limit=limit,
-            context=context,
+            max_length=max_length,
             include_path=include_path,
             num_fewshot=num_fewshot,
             apply_chat_template=apply_chat_template,

@@ -1,6 +1,5 @@
 """A transformers model whose weights are computed in place from lazy checkpoints, one after another."""
 
-import gc
 import re
 import tempfile
 from collections.abc import Iterator
@@ -67,8 +66,9 @@ class LoadedModel:
         self._files = ""
         with _write_temporarily(files) as folder, explain_errors(f"transformers cannot load {self.label}"):
             if (config := digest(files.config)) != self._config:
+                if self.module:
+                    self.module.to("meta")  # frees the weights now, though the module holds cycles
                 self.module, self._config, self._weights = None, "", {}
-                gc.collect()  # modules hold cycles, which would keep the previous one alive
                 self.module, self._config = (
                     self._build(transformers.AutoConfig.from_pretrained(folder, **NO_CODE)),
                     config,

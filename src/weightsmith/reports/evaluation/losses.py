@@ -30,33 +30,35 @@ class _Totals:
 
 
 def score_text(
-    model: LoadedModel, passages: Sequence[str], context: int, reference: LoadedModel | None
+    model: LoadedModel, passages: Sequence[str], max_length: int, reference: LoadedModel | None
 ) -> dict[str, Metric]:
     with explain_errors(f"The tokenizer of {model.label} fails"):
         examples, sizes = zip(*(tokenize_passage(model.tokenizer, passage) for passage in passages), strict=True)
-    return _score("text", model, examples, context, reference, sizes)
+    return _score("text", model, examples, max_length, reference, sizes)
 
 
 def score_chats(
-    model: LoadedModel, chats: Sequence[Chat], context: int, reference: LoadedModel | None
+    model: LoadedModel, chats: Sequence[Chat], max_length: int, reference: LoadedModel | None
 ) -> dict[str, Metric]:
     with explain_errors(f"The chat template of {model.label} fails on these chats"):
         examples = [tokenize_chat(model.tokenizer, chat) for chat in chats]
-    return _score("chat", model, examples, context, reference)
+    return _score("chat", model, examples, max_length, reference)
 
 
 def _score(
     source: str,
     model: LoadedModel,
     examples: Sequence[Sequence[Run]],
-    context: int,
+    max_length: int,
     reference: LoadedModel | None,
     sizes: Sequence[int] = (),
 ) -> dict[str, Metric]:
     if reference:
         _check_same_tokens(model, reference, sorted({id for runs in examples for run in runs for id in run.ids}))
-    context = min(context, *(side.positions or context for side in (model, reference) if side))
-    totals = [_measure(model, [w for run in runs for w in fit_context(run, context)], reference) for runs in examples]
+    max_length = min(max_length, *(side.positions or max_length for side in (model, reference) if side))
+    totals = [
+        _measure(model, [w for run in runs for w in fit_context(run, max_length)], reference) for runs in examples
+    ]
     tokens, nats = [total.tokens for total in totals], [total.nats for total in totals]
     if not any(tokens):
         raise WeightsmithError(f"The {source} gives {model.label} no token to predict. Give more of it.")

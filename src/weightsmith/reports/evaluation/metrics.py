@@ -20,11 +20,11 @@ class Metric:
         return numbers | {"higher_is_better": self.higher_is_better}
 
     def __str__(self) -> str:
-        """Give the value to about the second digit of its error."""
+        """Give the value to the third digit of its error, since models differ by far less on the same examples."""
         if not self.stderr or not math.isfinite(self.value + self.stderr):
             return f"{self.value:.4g}"
-        digits = 1 - math.floor(math.log10(self.stderr))
-        if digits > 6 or abs(self.value) >= 1e6:
+        digits = 2 - math.floor(math.log10(self.stderr))
+        if digits > 7 or abs(self.value) >= 1e6:
             return f"{self.value:.3g} ± {self.stderr:.2g}"
         return f"{self.value:.{max(digits, 0)}f} ± {self.stderr:.{max(digits, 0)}f}"
 

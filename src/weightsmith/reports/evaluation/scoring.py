@@ -25,7 +25,7 @@ class Scoring:
     chats: Sequence[Chat] = ()
     tasks: Tasks = field(default_factory=Tasks)
     scorer: Scorer | None = None
-    context: int = 2048  # tokens
+    max_length: int = 2048  # tokens
     limit: int | None = None  # examples of each kind
     holdout: float = 0.0  # their share
     shuffle: bool = False
@@ -44,7 +44,7 @@ class Scoring:
         return {name: len(self._select(size, split)) for name, size in (sizes | self.tasks.sizes).items()}
 
     def fingerprint(self) -> str:
-        settings = self.context, self.limit, self.holdout, self.shuffle
+        settings = self.max_length, self.limit, self.holdout, self.shuffle
         return digest((settings, self.passages, self.chats, self.tasks.fingerprint(), _describe(self.scorer)))
 
     def find_template(self, models: Iterable[Checkpoint]) -> tuple[str | None, list[str]]:
@@ -64,9 +64,9 @@ class Scoring:
 
         scores: dict[str, Metric] = {}
         if passages := [self.passages[index] for index in self._select(len(self.passages), split)]:
-            scores |= score_text(model, passages, self.context, reference)
+            scores |= score_text(model, passages, self.max_length, reference)
         if chats := [self.chats[index] for index in self._select(len(self.chats), split)]:
-            scores |= score_chats(model, chats, self.context, reference)
+            scores |= score_chats(model, chats, self.max_length, reference)
         if self.scorer:
             with explain_errors("`scorer` failed"):
                 scores["scorer"] = Metric(float(self.scorer(model.module, model.tokenizer)), higher_is_better=True)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from weightsmith.reports.evaluation.data import Chat
 
+_MARK = "weightsmith-reply"
+
 
 class Run(NamedTuple):
     """One forward pass."""
@@ -27,8 +29,7 @@ def tokenize_chat(tokenizer: Any, chat: Chat) -> list[Run]:
     for turn in (turn for turn, message in enumerate(chat) if turn and message["role"] == "assistant"):
         prompt = tokenizer.apply_chat_template(chat[:turn], tokenize=False, add_generation_prompt=True)
         whole = tokenizer.apply_chat_template(chat[: turn + 1], tokenize=False)
-        # Some templates write a finished chat otherwise than a prompt: without a system message, or a <think>.
-        start = len(prompt) if whole.startswith(prompt) else whole.rindex(chat[turn]["content"].strip())
+        start = len(prompt) if whole.startswith(prompt) else _find_reply(tokenizer, chat[: turn + 1], whole)
         prompt_ids, ids = tokenizer([prompt, prompt + whole[start:]], add_special_tokens=False)["input_ids"]
         scored = list(range(max(1, _count_shared(prompt_ids, ids)), len(ids)))
         if runs and ids[: len(runs[-1].ids)] == runs[-1].ids:
@@ -47,6 +48,14 @@ def fit_context(run: Run, context: int) -> Iterator[Run]:
         left = left[len(inside) :]
 
 
-def _count_shared(first: Sequence[int], second: Sequence[int]) -> int:
+def _find_reply(tokenizer: Any, chat: Chat, whole: str) -> int:
+    """Find the last reply where a template writes a finished chat otherwise than a prompt, as Mistral's does."""
+    marked = tokenizer.apply_chat_template([*chat[:-1], {"role": "assistant", "content": _MARK}], tokenize=False)
+    before, _, ending = marked.rpartition(_MARK)
+    start = whole.removesuffix(ending).rfind(chat[-1]["content"].strip())
+    return start if start >= 0 and chat[-1]["content"] else _count_shared(before, whole)  # a rewritten reply
+
+
+def _count_shared(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((position for position, (a, b) in pairs if a != b), min(len(first), len(second)))
