@@ -43,7 +43,7 @@ def undo_noise(folder: Path) -> None:
 
 
 def plot_trade(folder: Path) -> None:
-    models, vary = {"base": SMOL_BASE, "instruct": SMOL_CHAT}, {"s": "0:1.4:0.1"}
+    models, vary = {"base": SMOL_BASE, "instruct": SMOL_CHAT}, {"s": "0:1.25:0.125"}
     found = ws.search(
         "base + s*(instruct - base)", models, vary=vary, text=TEXT, chat=CHAT, study=folder, progress=print
     )
@@ -59,6 +59,7 @@ def plot_trade(folder: Path) -> None:
     image.save(ROOT / "docs/images/search.png", optimize=True)
 
 
+torch.set_num_threads(1)
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("search", choices=["noise", "trade"])
 with tempfile.TemporaryDirectory() as scratch:

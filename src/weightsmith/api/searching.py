@@ -164,7 +164,8 @@ def _make_expression_template(text: str, models: Mapping[str, ModelLike], space:
 def _join_tasks(given: Tasks, in_file: Tasks) -> Tasks:
     """Add the file's tasks and settings to those that were given, which take precedence."""
     changes: dict[str, Any] = {key: value for key, value in vars(given).items() if value != getattr(Tasks(), key)}
-    return replace(in_file, **changes | {"names": tuple(dict.fromkeys((*in_file.names, *given.names)))})
+    changes["names"] = tuple(dict.fromkeys((*in_file.names, *given.names)))
+    return replace(in_file, **changes)
 
 
 def _choose_objective(

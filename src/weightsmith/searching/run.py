@@ -107,7 +107,7 @@ class Search:
             "the merge or its inputs": [(model.tensors, model.files) for model in self._models],
             "the ranges": self.space,
             "the objective": self.objective,
-            "the data": self.scoring.fingerprint(),
+            "the data or the scorer": self.scoring.fingerprint(),
             "the dtype": self.loaded.dtype,
         }
         return {name: digest(part) for name, part in parts.items()}

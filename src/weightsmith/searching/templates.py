@@ -12,7 +12,7 @@ from weightsmith.errors import WeightsmithError, refuse
 from weightsmith.naming.structure import Structure
 from weightsmith.operations.arithmetic.calc import assign_layers, calc_by_layers
 from weightsmith.operations.arithmetic.expression import expand_lists, parse_expression, replace_names
-from weightsmith.operations.methods.table import PARAMETERS
+from weightsmith.operations.methods.table import METHODS, PARAMETERS
 from weightsmith.operations.recipes.card import as_data, with_recipe_and_card
 from weightsmith.operations.recipes.chain import Chain, RecipeOpener
 from weightsmith.operations.recipes.document import list_models
@@ -90,10 +90,11 @@ class RecipeTemplate:
 def make_recipe_template(documents: Sequence[object], space: Space, like: RecipeTemplate) -> RecipeTemplate:
     """Make `like` fill the documents' blanks. A value for each group of layers becomes a gradient over all layers."""
     blanks = set(_list_blanks(documents, like.label))
+    known = {*PARAMETERS, *(name for method in METHODS.values() for name in method.defaults)}  # also the user's own
     refuse(
         f"{like.label} has no parameter {v.name}, and none whose value is {v.name}. Write it as in `weight: {v.name}`."
         for v in space.variables
-        if v.name not in blanks and v.name not in PARAMETERS
+        if v.name not in blanks and v.name not in known
     )
     plain = replace(like, fill=partial(_fill_documents, documents, blanks, {}))
     if all(variable.groups == 1 for variable in space.variables):

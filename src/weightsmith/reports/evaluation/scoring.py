@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from weightsmith.checkpoint import Checkpoint, Kind
+from weightsmith.engine.code_digest import digest_code
 from weightsmith.engine.digest import digest
 from weightsmith.errors import WeightsmithError, refuse
 from weightsmith.reports.evaluation.data import Chat, Split, select
@@ -45,7 +46,8 @@ class Scoring:
 
     def fingerprint(self) -> str:
         settings = self.max_length, self.limit, self.holdout, self.shuffle
-        return digest((settings, self.passages, self.chats, self.tasks.fingerprint(), _describe(self.scorer)))
+        code = self.scorer and digest_code(self.scorer)
+        return digest((settings, self.passages, self.chats, self.tasks.fingerprint(), code))
 
     def find_template(self, models: Iterable[Checkpoint]) -> tuple[str | None, list[str]]:
         """Find a chat template for the models that have none, if one is needed, and notes that say so."""
@@ -82,13 +84,3 @@ def check_scorable(model: Checkpoint) -> None:
         raise WeightsmithError(
             f"{model.label} has no {lacking}, so it cannot be run. Add one with `weightsmith convert --config MODEL`."
         )
-
-
-def _describe(scorer: Scorer | None) -> object:
-    """Know a function by its own code. What it calls or reads may change unnoticed."""
-
-    def describe(code: Any) -> object:
-        constants = [describe(value) if hasattr(value, "co_code") else value for value in code.co_consts]
-        return code.co_code, code.co_names, constants
-
-    return describe(scorer.__code__) if scorer and hasattr(scorer, "__code__") else type(scorer).__qualname__

@@ -16,6 +16,7 @@ import numpy as np
 
 from weightsmith.engine.digest import digest
 from weightsmith.errors import WeightsmithError, abridge, refuse
+from weightsmith.extras import import_extra
 from weightsmith.reports.evaluation.metrics import Metric
 
 BOOTSTRAP_DRAWS = 1000  # for the errors that have no formula
@@ -57,10 +58,8 @@ class Tasks:
         return loaded
 
     def _find_tasks(self) -> Any:
-        from lm_eval.tasks import TaskManager
-
         for include_defaults in (False, True):  # indexing lm-eval's own tasks takes many seconds
-            manager = TaskManager(include_path=self.include_path, include_defaults=include_defaults)
+            manager = _import("tasks").TaskManager(include_path=self.include_path, include_defaults=include_defaults)
             if not (unknown := [n for n in self.names if n not in manager.all_tasks and not os.path.isfile(n)]):
                 return manager
             if unknown[0].endswith((".yaml", ".yml")):
@@ -95,14 +94,12 @@ class Tasks:
             return {}
         loaded, sizes = self._loaded, self.sizes
         with self._run_harness(f"lm-eval cannot run {abridge(self.names)}"):
-            from lm_eval.evaluator import evaluate
-            from lm_eval.models.huggingface import HFLM
-
+            evaluate, wrap = _import("evaluator").evaluate, _import("models.huggingface").HFLM
             for task in loaded["tasks"].values():
                 task.set_fewshot_seed(seed=SEED)
             # simple_evaluate would also ask the Hub about the model, and survey the machine, on every call.
             found = evaluate(
-                lm=HFLM(module, backend="causal", tokenizer=tokenizer, batch_size=self.batch_size),
+                lm=wrap(module, backend="causal", tokenizer=tokenizer, batch_size=self.batch_size),
                 task_dict=loaded,
                 samples={name: chosen for name, size in sizes.items() if len(chosen := choose(size)) < size},
                 bootstrap_iters=BOOTSTRAP_DRAWS,
@@ -128,6 +125,10 @@ class Tasks:
             random.seed(0)
             np.random.seed(SEED)
             yield
+
+
+def _import(module: str) -> Any:
+    return import_extra(f"lm_eval.{module}", "search", "`tasks`")
 
 
 def _drop_functions(value: Any) -> Any:
