@@ -33,6 +33,8 @@ def parse_expression(text: str) -> dict[str, Fraction]:
 
 def expand_lists(text: str) -> list[str]:
     """Return a plain expression for each group of layers, if the text has lists of numbers such as [0.2, 0.5, 1]."""
+    if any(list_names(found[1]) for found in _LIST.finditer(text)):
+        raise WeightsmithError("A list in an expression holds only numbers, one for each group of layers.")
     lengths = {found[1].count(",") + 1 for found in _LIST.finditer(text)} or {1}
     if len(lengths) > 1:
         raise WeightsmithError("The lists in an expression must be equally long, with one number for each group.")
