@@ -1,10 +1,11 @@
 """A transformers model whose weights are computed in place from lazy checkpoints, one after another."""
 
+import math
 import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,8 @@ class LoadedModel:
         }
         self._weights = {name: known for name, known in digests.items() if name not in changed}  # in case this fails
         with open_evaluator(self.threads, self.device, self.memory) as evaluator:
-            copy_tensors(changed, self.module.state_dict(), evaluator)
+            cached = replace(evaluator, direct_from=math.inf)  # the next candidate reads the same inputs
+            copy_tensors(changed, self.module.state_dict(), cached)
         self._weights = digests
         return len(changed)
 
