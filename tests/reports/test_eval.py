@@ -209,7 +209,7 @@ def test_the_two_parts_share_out_the_examples(count, limit, share, shuffle):
 def test_files_as_people_save_them():
     Path("clean.txt").write_text("\n\n".join(DOCUMENTS))
     Path("windows.txt").write_bytes(("\ufeff" + "\r\n\r\n".join(DOCUMENTS) + "\r\n").encode())
-    roles = {"user": "human", "assistant": "gpt", "system": "system"}
+    roles = {"user": "human", "assistant": "GPT", "system": "System"}
     shared = [{"conversations": [{"from": roles[m["role"]], "value": m["content"]} for m in chat]} for chat in CHATS]
     Path("windows.jsonl").write_bytes(("\ufeff" + "\r\n\r\n".join(map(json.dumps, shared))).encode())
     Path("list.json").write_text(json.dumps(CHATS, indent=2))

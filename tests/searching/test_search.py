@@ -219,6 +219,8 @@ def test_refusals_come_before_any_work(monkeypatch):
         f"recipe.yml {text} --vary density=0.2:0.9": "density varies nothing",
         f"recipe.yml {text} --vary weight=0.2:0.9": "weight varies nothing",  # normalised, and the same for both
         f"recipe.yml {text} --vary w=0:1": "has no parameter w",
+        f"recipe.yml x=c {text} --vary weight=0:1": "x is given, but recipe.yml does not use it",
+        f"{blend} {text} --vary s=0:1 t=0:1": "Give --vary before each range",
         f"absent.yml {text} --vary w=0:1": "absent.yml is not a file",
         f"{blend} {text} --vary s=0:1 --layer-groups 5": "4 layers, too few for 5 groups",
         f"{blend} {text} --vary s=0,1,2 --trials 2": "The grid has 3 points",

@@ -107,6 +107,9 @@ def search(
         else:
             template = make_recipe_template(documents, space, blank)
         inputs = dict(template.list_inputs(space.gather(space.typical)))
+    if isinstance(template, RecipeTemplate):
+        used = {*inputs, *template.list_locations(space.gather(space.typical))}
+        refuse(f"{name} is given, but {label} does not use it." for name in models or () if name not in used)
 
     from weightsmith.reports.evaluation.loading import LoadedModel  # imports torch
     from weightsmith.searching.checks import check_each_varies, choose_sampling, hold_out

@@ -83,6 +83,10 @@ class RecipeTemplate:
         references = (reference for recipe in recipes for reference in list_models(recipe))
         return {_spell(r): chain._open_model(r, ()) for r in references if r.location not in chain.named}
 
+    def list_locations(self, values: Values) -> set[str | None]:
+        references = find_all(ModelReference, tuple(self._parse(values, [])))
+        return {location for reference in references for location in (reference.location, reference.adapter)}
+
     def _parse(self, values: Values, warnings: list[str]) -> list[Recipe]:
         return parse_recipes(self.fill(values), self.label, warnings)
 

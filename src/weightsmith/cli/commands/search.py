@@ -1,4 +1,5 @@
 import os
+import re
 import runpy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,6 +17,8 @@ from weightsmith.errors import abridge, escape
 
 if TYPE_CHECKING:
     from weightsmith.searching.result import Findings
+
+_RANGE = re.compile(r"\w+=[-\d.]+([:,][-\d.]+)+")
 
 
 @add_save_options
@@ -67,6 +70,8 @@ def command(
 
     --resume also keeps the trials, and --ray and --device also apply to them.
     """
+    if binding := next(filter(_RANGE.fullmatch, models or ()), None):
+        raise ws.WeightsmithError(f"{binding} looks like a range. Give --vary before each range.")
     folder = _choose_study(study, output)
     is_remote = saver.ray not in (None, "local")
 

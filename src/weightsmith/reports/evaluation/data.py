@@ -115,9 +115,10 @@ def _parse_chat(record: Any, place: str) -> Chat:
 
 def _parse_message(message: Mapping[str, Any], place: str) -> Mapping[str, Any]:
     if "from" in message:
-        message = {"role": _SHAREGPT_ROLES.get(str(message["from"]), message["from"]), "content": message.get("value")}
+        message = {"role": message["from"], "content": message.get("value")}
     if message.get("tool_calls"):
         message = {**message, "content": message.get("content") or ""}
     if not all(isinstance(message.get(key), str) for key in ("role", "content")):
         raise WeightsmithError(f'{place}: each message needs a "role" and a "content" that are text.')
-    return message
+    role = message["role"].strip().lower()  # or a reply by "Assistant" would go unscored
+    return {**message, "role": _SHAREGPT_ROLES.get(role, role)}
