@@ -86,8 +86,8 @@ def search(
         harness, limit = _join_tasks(harness, evolution.tasks), evolution.limit if limit is None else limit
     if text is None and chat is None and not harness.names and scorer is None:
         raise WeightsmithError("Give `text`, `chat`, `tasks` or `scorer`, to score the candidates on.")
-    scoring = replace(read_scoring("search", text, chat, harness, limit, max_length), scorer=scorer)
     check_extra(["optuna"], "search", "search")
+    scoring = replace(read_scoring("search", text, chat, harness, limit, max_length), scorer=scorer)
 
     template: Template
     opener = _RecipeInputs(models or {})
