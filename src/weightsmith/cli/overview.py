@@ -5,10 +5,10 @@ from typing import Any
 from typer.core import TyperGroup
 
 GROUPS = {
-    "Merge": "average merge calc chat-vector",
+    "Merge": "average merge calc chat-vector search",
     "Adapters": "merge-adapter combine-adapters extract-adapter",
     "Change": "edit resize-vocab convert delta",
-    "Check": "inspect diff verify",
+    "Check": "inspect diff verify eval",
 }
 COMMANDS = " ".join(GROUPS.values())
 
