@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from weightsmith.api.arithmetic import calc, chat_vector
     from weightsmith.api.conversion import convert
     from weightsmith.api.deltas import apply_delta, make_delta
+    from weightsmith.api.experts import moe
     from weightsmith.api.model import Model, open
     from weightsmith.api.recipes import merge, merge_recipe
     from weightsmith.api.reports import diff, inspect, verify
     from weightsmith.api.resizing import resize_vocab
+    from weightsmith.api.transplanting import transplant_tokenizer
     from weightsmith.engine.report import Report
     from weightsmith.storage.locate import streaming
 
@@ -34,9 +36,11 @@ __all__ = [
     "merge",
     "merge_adapter",
     "merge_recipe",
+    "moe",
     "open",
     "resize_vocab",
     "streaming",
+    "transplant_tokenizer",
     "verify",
 ]
 
@@ -50,6 +54,8 @@ _MODULES = {
     "api.model": ("Model", "open"),
     "api.reports": ("diff", "inspect", "verify"),
     "api.resizing": ("resize_vocab",),
+    "api.experts": ("moe",),
+    "api.transplanting": ("transplant_tokenizer",),
     "engine.report": ("Report",),
     "storage.locate": ("streaming",),
 }

@@ -16,7 +16,7 @@ from weightsmith.cli.terminal import say
 from weightsmith.errors import WeightsmithError
 from weightsmith.version import __version__
 
-COMMANDS = "chat-vector calc merge-adapter delta resize-vocab convert merge extract-adapter inspect diff verify"
+COMMANDS = "chat-vector calc merge-adapter delta resize-vocab convert merge extract-adapter inspect diff verify moe transplant-tokenizer"
 REFUSED, INTERRUPTED, BROKEN_PIPE = 2, 130, 141  # the last two as a shell reports SIGINT and SIGPIPE
 
 
