@@ -66,7 +66,8 @@ def align_tokens(
         if rows_are_combined and other and (overlap := old.overlap(other)) < LEAST_OVERLAP:
             raise WeightsmithError(
                 f"{primary.label} and {model.checkpoint.label} have unrelated tokenizers: only {overlap:.0%} of the "
-                f"tokens are shared. If the other weights do descend from one model, {_advise_excluding(models)}"
+                "tokens are shared. If the other weights do descend from one model, give the models one tokenizer "
+                f"with `weightsmith transplant-tokenizer`, or {_advise_excluding(models)}"
             )
     for model in () if same_tokens else models:
         check_rows_can_move(model.checkpoint)

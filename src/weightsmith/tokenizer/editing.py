@@ -1,6 +1,6 @@
 """Adding and renaming tokens, in every file that lists them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from weightsmith.sidefiles import (
@@ -114,20 +114,26 @@ def with_special_token(files: SideFiles, role: str, text: str | list[str]) -> Si
     return files.with_json(TOKENIZER_CONFIG, settings).patch(SPECIAL_TOKENS, {role: text})
 
 
-def with_token_id(files: SideFiles, key: str, id: int | list[int]) -> SideFiles:
+def with_token_id(files: SideFiles, key: str, id: int | list[int] | None) -> SideFiles:
     """Set `eos_token_id` or the like in both configs."""
     return files.with_setting(key, id).patch(GENERATION_CONFIG, {key: id})
 
 
 def with_ids_moved(files: SideFiles, old: Vocabulary, new: Vocabulary) -> SideFiles:
     """Make the token ids in both configs name the same tokens in another vocabulary."""
+    return with_ids_changed(files, lambda id: id if (found := new.find(id, old)) is None else found)
 
-    def moved(value: Any) -> Any:
-        if isinstance(value, list):
-            return [moved(id) for id in value]
-        found = new.find(value, old) if type(value) is int else None
-        return value if found is None else found
+
+def with_ids_changed(files: SideFiles, change: Callable[[int], int | None]) -> SideFiles:
+    """Change the token ids in both configs. One that becomes None leaves its list, and so does a sequence with one."""
+
+    def changed(value: Any, is_sequence: bool = False) -> Any:
+        if not isinstance(value, list):
+            return change(value) if type(value) is int else value
+        items = [changed(item, is_sequence=True) for item in value]
+        kept = [item for item in items if item is not None]
+        return kept if kept == items else None if is_sequence else kept or None
 
     for name in (CONFIG, GENERATION_CONFIG):
-        files = files.with_values(name, lambda key, value: moved(value) if key.endswith(_ID_KEYS) else value)
+        files = files.with_values(name, lambda key, value: changed(value) if key.endswith(_ID_KEYS) else value)
     return files

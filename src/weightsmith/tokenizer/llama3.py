@@ -9,6 +9,7 @@ from weightsmith import limits
 from weightsmith.errors import WeightsmithError
 from weightsmith.sidefiles import TOKENIZER
 from weightsmith.storage.source import Source, memory_file
+from weightsmith.tokenizer.token_bytes import BYTE_LETTERS
 
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
@@ -18,9 +19,6 @@ SPECIAL_COUNT = 256
 LONGEST_TOKEN = 1024  # bytes; the merges of a token take the square of its length to find
 
 _NAMED = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 9: "eot_id"}
-_VISIBLE = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
-# Byte-level vocabularies spell each invisible byte as a letter from 256 up.
-_LETTERS = {byte: 256 + index for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
 
 
 def build_llama3_tokenizer(ranks: Source, settings: Mapping[str, Any]) -> Source:
@@ -63,7 +61,7 @@ def _read_ranks(ranks: Source) -> dict[str, int]:
         lines = sorted(
             (int(rank), word) for word, rank in map(bytes.split, filter(None, ranks.contents().splitlines()))
         )
-        vocab = {base64.b64decode(word).decode("latin-1").translate(_LETTERS): rank for rank, word in lines}
+        vocab = {base64.b64decode(word).decode("latin-1").translate(BYTE_LETTERS): rank for rank, word in lines}
         if list(vocab.values()) != list(range(len(lines))) or max(map(len, vocab)) > LONGEST_TOKEN:
             raise ValueError
     except ValueError:

@@ -1,0 +1,1 @@
+"""Giving a model the tokenizer of another, which is called the donor."""

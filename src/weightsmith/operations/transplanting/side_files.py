@@ -1,0 +1,121 @@
+"""Putting the donor's tokenizer beside the model, so that the configs, the template and the stop tokens agree."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from weightsmith.alignment.settings import with_classifier_pad_id
+from weightsmith.checkpoint import Checkpoint
+from weightsmith.errors import WeightsmithError
+from weightsmith.operations.transplanting.matching import Tokens
+from weightsmith.sidefiles import CONFIG, TOKENIZER, TOKENIZER_CONFIG, SideFiles
+from weightsmith.tokenizer import chat, editing
+from weightsmith.tokenizer.roles import read_roles, with_tokenizer_class_named
+from weightsmith.tokenizer.splitting import list_template
+from weightsmith.tokenizer.vocabulary import read_token_flags
+
+MISTRAL_TOKENIZER = "tekken.json"  # which transformers prefers to the other files
+# For these types of model, transformers 5's AutoTokenizer builds this class whatever the files say.
+IMPOSED_CLASSES = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), "Qwen3_5Tokenizer"),
+    "hyperclovax_vision_v2": "GPT2Tokenizer",
+    "siglip2": "Siglip2Tokenizer",
+}
+_POSITIONS_FOLLOW_PAD = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "longformer", "mpnet", "m2m_100")
+_ROLE_IDS = tuple(f"{role}_token_id" for role in ("bos", "eos", "pad", "unk", "sep", "cls", "mask"))
+
+
+def keeps_template(model: Checkpoint, donor: Checkpoint) -> bool:
+    return bool(chat.read_chat_template(model.files) and not chat.read_chat_template(donor.files))
+
+
+def list_needed_ids(model: Checkpoint, donor: Checkpoint, old: Tokens, new: Tokens, kept: set[int]) -> list[int]:
+    """List the model's tokens to append: those that its template or its config names, and the donor has none for."""
+    in_chat = chat.list_chat_tokens(model.files, old.vocabulary) if keeps_template(model, donor) else []
+    named = {old.vocabulary.ids[text] for text in in_chat} | (set(_list_config_ids(model.files.config)) - kept)
+    return sorted(id for id in named & old.spellings.keys() if old.vocabulary.tokens[id] not in new.vocabulary.ids)
+
+
+def _list_config_ids(section: Mapping[str, Any]) -> Iterator[int]:
+    """List the ids that the model's code looks for, such as that of an image."""
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _list_config_ids(value)
+        elif type(value) is int and key.endswith(("_token_id", "_token_index")) and key not in _ROLE_IDS:
+            yield value
+
+
+def swap_tokenizer(
+    model: Checkpoint, donor: Checkpoint, old: Tokens, new: Tokens, sources: Mapping[int, int]
+) -> Checkpoint:
+    """`sources` maps the result's ids to the model's. Those past the donor's last token are appended."""
+    files = model.files.without([*model.files.tokenizer, *model.files.templates, MISTRAL_TOKENIZER])
+    given = with_tokenizer_class_named(donor.files)
+    tekken = {name: file for name, file in given.items() if name == MISTRAL_TOKENIZER}
+    files = files.with_files({**given.tokenizer, **given.templates, **tekken})
+    files = _with_length_of(files.patch(CONFIG, {}, remove=["tokenizer_class"]), model.files)
+    texts = {id: old.vocabulary.tokens[source] for id, source in sources.items() if id >= new.vocabulary.size}
+    flags = {text: old.vocabulary.added.get(text) or read_token_flags({"special": True}) for text in texts.values()}
+    files = editing.with_tokens(files, new.vocabulary, {id: editing.Token(t, flags[t]) for id, t in texts.items()})
+
+    files = editing.with_ids_changed(files, {source: id for id, source in reversed(sources.items())}.get)
+    for key in _ROLE_IDS[:3]:
+        files = editing.with_token_id(files, key, new.roles.get(key.removesuffix("_id")))
+    # The model ends a text by the rows that it knows for that, whichever tokens now have them.
+    old_stops = {*chat.read_stop_ids(model.files, old.vocabulary), old.roles.get("eos_token")}
+    stops = [id for id in chat.read_stop_ids(given, new.vocabulary) if id in new.spellings]
+    files = chat.with_stop_ids(files, [*stops, *(id for id, source in sources.items() if source in old_stops)])
+    if keeps_template(model, donor):
+        files = chat.with_chat_of(files, model.files)
+    _check_positions(model, files)
+
+    result = replace(model, files=files).with_note(f"config from {model.name}, and tokenizer from {donor.name}")
+    if chat.read_chat_template(files):
+        result = result.with_note(f"chat template from {(model if keeps_template(model, donor) else donor).name}")
+    result = result.with_note("tokens appended, since the model's template or config needs them", texts.values())
+    result = result.with_note("stop tokens", chat.list_stop_tokens(files))
+    return with_classifier_pad_id(_warn_of_other_input(result, model, donor, old, new))
+
+
+def _with_length_of(files: SideFiles, model: SideFiles) -> SideFiles:
+    """Keep the limit on a text's length, which belongs to the model."""
+    key, settings = "model_max_length", model.json(TOKENIZER_CONFIG)
+    if key in settings:
+        return files.patch(TOKENIZER_CONFIG, {key: settings[key]})
+    return files.patch(TOKENIZER_CONFIG, {}, remove=[key])
+
+
+def _check_positions(model: Checkpoint, files: SideFiles) -> None:
+    before, after = (side.setting("pad_token_id") for side in (model.files, files))
+    if (kind := files.setting("model_type")) in _POSITIONS_FOLLOW_PAD and before != after:
+        raise WeightsmithError(
+            f"{model.label} is a {kind}, which counts positions from its pad id, {before}. Choose a donor whose pad "
+            "token has that id too."
+        )
+
+
+def _warn_of_other_input(
+    result: Checkpoint, model: Checkpoint, donor: Checkpoint, old: Tokens, new: Tokens
+) -> Checkpoint:
+    """Warn where the model will not be fed as it was trained, or not by the donor's rules."""
+    if (start := _find_start_token(model.files, old)) and not _find_start_token(donor.files, new):
+        result = result.with_warning(
+            f"{model.name} expects {start} before each text, and the new tokenizer puts nothing there; "
+            "start each prompt with the token that took its row"
+        )
+    imposed = IMPOSED_CLASSES.get(kind := str(result.files.config.get("model_type")))
+    if imposed and not str(result.files.json(TOKENIZER_CONFIG).get("tokenizer_class")).startswith(imposed):
+        result = result.with_warning(
+            f"for a {kind} model, transformers 5's AutoTokenizer splits text as {imposed} does, whatever the files "
+            "say; load the tokenizer with PreTrainedTokenizerFast.from_pretrained, or from the donor"
+        )
+    return result
+
+
+def _find_start_token(files: SideFiles, tokens: Tokens) -> str | None:
+    if TOKENIZER in files:
+        first: str | None = list_template(files.json(TOKENIZER))[0]
+        return first
+    adds_bos = files.json(TOKENIZER_CONFIG).get("add_bos_token")
+    return read_roles(files, tokens.vocabulary).get("bos_token") if adds_bos else None
