@@ -32,9 +32,7 @@ class NewTokens:
     pieces: tuple[tuple[int, ...], ...]  # the model's tokens that spell each, for the method that needs them
     k: int
     seed: int
-    codes: dict[Tensor, Codes] = field(
-        default_factory=dict
-    )  # by the donor's matrix, for a head and its bias
+    codes: dict[Tensor, Codes] = field(default_factory=dict)  # by the donor's matrix, for a head and its bias
 
 
 class Space(NamedTuple):
