@@ -55,7 +55,6 @@ def test_the_routers_and_logits_are_mergekits(name, stored):
     ours, theirs = load_model("out"), read_tensors(f"theirs/{name}.safetensors")
     # mergekit averages and normalises hidden states in bfloat16.
     noise = 1e-5 if keys.get("gate_mode") == "cheap_embed" else 2e-2
-    print(name, (compute_logits(ours)-theirs["logits"]).abs().max(), [(ours.state_dict()[k]-theirs[k]).abs().max() for k in theirs if k!="logits"])
     torch.testing.assert_close(compute_logits(ours), theirs.pop("logits"), rtol=0, atol=noise)
     torch.testing.assert_close({key: ours.state_dict()[key] for key in theirs}, theirs, rtol=0, atol=noise / 2)
 
@@ -79,7 +78,8 @@ WINDOWS = {"use_sliding_window": True, "sliding_window": 3}
 )
 def test_identical_experts_give_the_bases_logits(kind, settings, keys, expected):
     write_dense(kind, ["base"], **settings)
-    assert "gains nothing until it is trained" in (outcome := build(upcycling(**keys))).out and not outcome.err
+    outcome = build(upcycling(**keys))
+    assert "gains nothing until it is trained" in outcome.out and not outcome.err
     assert read_json("out/config.json")["model_type"] == expected
     torch.testing.assert_close(compute_logits(load_model("out")), compute_logits(load_model("base")), rtol=0, atol=2e-5)
     for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json"):
@@ -105,7 +105,9 @@ def test_a_shared_expert_without_prompts_adds_its_whole_output(stored):
     ws.moe(config | {"experts": config["experts"][::2]}).save("shared")
     ws.moe(config | {"experts": config["experts"][::2], "shared_experts": None}).save("plain")
     states = torch.randn(1, 5, 16, generator=torch.Generator().manual_seed(0))
-    shared, plain, own = (load_model(n, dtype=torch.float32).model.layers[1].mlp for n in ("shared", "plain", "llama-b"))
+    shared, plain, own = (
+        load_model(n, dtype=torch.float32).model.layers[1].mlp for n in ("shared", "plain", "llama-b")
+    )
     torch.testing.assert_close(shared(states), plain(states) + own(states))
 
 
@@ -120,8 +122,8 @@ def test_noise_and_random_routers_have_their_spread_and_follow_the_seed():
     assert [noise.std().item() for noise in noises] == pytest.approx([0.01] * 3, rel=0.02)
     assert np.abs(np.corrcoef([noise.flatten() for noise in noises]) - np.eye(3)).max() < 0.02
     assert torch.equal(out[f"{BLOCK}.experts.2.w3.weight"], base[UP])
-    assert out[router := f"{BLOCK}.gate.weight"].std().item() == pytest.approx(1, rel=0.1)
-    name = f"{BLOCK}.experts.0.w3.weight"
+    name, router = f"{BLOCK}.experts.0.w3.weight", f"{BLOCK}.gate.weight"
+    assert out[router].std().item() == pytest.approx(1, rel=0.1)
     assert np.array_equal(ws.moe(config)[name].read((slice(100, 290), slice(7, 9))), out[name][100:290, 7:9])
     assert not any(np.array_equal(ws.moe(config, seed=1)[key].read(), out[key]) for key in (name, router))
     uniform = ws.moe(config | {"gate_mode": "uniform_random"})[router].read()
@@ -143,7 +145,9 @@ def test_an_expert_may_be_a_model_with_an_adapter_or_a_lazy_model():
 @pytest.mark.parametrize("mode", ["cheap_embed", "hidden"])
 def test_routers_that_always_favour_one_expert_get_a_warning(mode, stored):
     def with_prompts(*prompts):
-        experts = [{"source_model": f"llama-{n}", "positive_prompts": own} for n, own in zip("ab", prompts, strict=True)]
+        experts = [
+            {"source_model": f"llama-{n}", "positive_prompts": own} for n, own in zip("ab", prompts, strict=True)
+        ]
         return build({"base_model": "llama", "gate_mode": mode, "experts": experts}).err
 
     assert not with_prompts(["a a", "a"], "e d e")
@@ -163,7 +167,7 @@ def test_routers_that_always_favour_one_expert_get_a_warning(mode, stored):
     ],
 )
 def test_an_expert_that_does_not_fit_is_refused_by_name(options, message):
-    write_llama("base", config={"hidden_act": "silu"}), write_llama("other", 1, **options)
+    write_llama("base"), write_llama("other", 1, **options)
     assert message in refusal(upcycling(experts=[{"source_model": "base"}, {"source_model": "other"}]))
 
 

@@ -82,7 +82,8 @@ def write_inputs():
     words = [*"abcde ", *map("".join, itertools.product(" abcde", "abcde"))]
     for name, own, width in (("model", words[:-6], 16), ("donor", words[:6] + words[:8:-1], 24)):
         write_dense("llama", [name], vocab_size=3 + len(own), hidden_size=width)
-        write_byte_level(name, own)
+        # mergekit makes new rows from shared special tokens too, so these two share none.
+        write_byte_level(name, own, [f"<{name}{number}>" for number in range(3)])
 
 
 def compute_logits(model):

@@ -1,9 +1,11 @@
 """Giving a model another model's tokenizer."""
 
+from dataclasses import replace
+
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model, to_side_files
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
-from weightsmith.history import SaveChecks
+from weightsmith.history import FOLDED, SaveChecks
 from weightsmith.operations.recipes.reading import describe_unknown
 from weightsmith.operations.transplanting.methods import METHODS
 from weightsmith.operations.transplanting.transplant import transplant
@@ -21,7 +23,7 @@ def transplant_tokenizer(
     `seed` is for "john_hewitt" and "randn".
     """
     if method not in METHODS:
-        raise WeightsmithError(f"Cannot transplant: {describe_unknown(str(method), 'method', METHODS)}")
+        raise WeightsmithError(f"`method`: {describe_unknown(str(method), 'method', METHODS)}")
     option = METHODS[method].option
     if k is not None and option != "k":
         raise WeightsmithError(f"{method} takes no `k`. Leave it out, or choose `method='omp'`.")
@@ -29,6 +31,8 @@ def transplant_tokenizer(
         raise WeightsmithError(f"`k` must be a whole number from 1 to {LARGEST_K}.")
     before = to_checkpoint(model).expect(Kind.WEIGHTS)
     source = _open_with_weights(donor, method) if METHODS[method].needs_donor else to_side_files(donor)
+    # What was folded into the donor's weights says nothing about the result's.
+    source = replace(source, notes=tuple(note for note in source.notes if note.text != FOLDED))
     parameters = {"method": method} | {name: value for name, value in (("k", k), ("seed", seed)) if name == option}
     checks = SaveChecks(
         unused_tensors={"donor": "a donor's embedding and head only guide the new rows, and the rest is not used"},

@@ -40,7 +40,7 @@ def build_mixture(
     _check_names(base, mlp_names)
     models = list(dict.fromkeys([opened[config.base_model], *opened.values()]))
     line_up = LineUp([base, *models[1:]])
-    result = check_sources(base, line_up, mlp_names)
+    result = check_sources(base, line_up, set(mlp_names))
     routers = make_routers(config, base, len(layers), seed, load_tracer)
 
     def read_mlp(expert: Expert, layer: str, key: tuple[int | str, ...], gain: float = 1) -> list[Tensor]:

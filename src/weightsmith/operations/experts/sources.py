@@ -1,10 +1,9 @@
 """Checking that the experts' models fit the base."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from weightsmith.alignment.fates import Fates
 from weightsmith.alignment.line_up import LineUp
-from weightsmith.alignment.settings import list_differing_settings
 from weightsmith.alignment.side_files import warn_of_other_settings
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.naming.buffers import is_stale_buffer
@@ -13,32 +12,39 @@ from weightsmith.naming.structure import Structure
 from weightsmith.tokenizer.vocabulary import Vocabulary, is_reserved, read_vocabulary
 
 
-def check_sources(result: Checkpoint, line_up: LineUp, mlp_names: Sequence[str]) -> Checkpoint:
+def check_sources(result: Checkpoint, line_up: LineUp, mlp_names: Collection[str]) -> Checkpoint:
     """Refuse models whose layers or vocabulary are not the base's, and note the differences that do no harm."""
     fates, base = Fates(), line_up.primary
     for index, model in enumerate(line_up.models[1:], 1):
-        label, other = model.checkpoint.label, model.checkpoint
-        for name, column in line_up.columns.items():
-            ours, theirs = column.tensors[0], column.tensors[index]
-            if not find_position(name) or is_stale_buffer(name, column.present[0]):
-                continue
-            if ours and theirs and ours.shape != theirs.shape:
-                shapes = f"{name} {list(theirs.shape)} instead of {list(ours.shape)}"
-                fates.reject(f"{label} has other shapes than the base", shapes)
-            elif bool(ours) != bool(theirs):
-                fates.reject(
-                    f"{label} lacks tensors of the base" if ours else f"The base lacks tensors of {label}", name
-                )
-        if "hidden_act" in list_differing_settings(base.files, model.files):
-            fates.reject(f"{label} has another hidden_act than the base", str(model.files.setting("hidden_act")))
+        other = model.checkpoint
+        _check_layers(line_up, index, fates)
         _check_vocabulary(base, model, fates)
-        baseline = other.history.checks.baseline or {}
-        for name in (n for n, t in other.tensors.items() if n not in mlp_names and baseline.get(n, t) is not t):
-            fates.record(
-                f"an expert gives only its MLPs, so its changes to these in {other.name} are lost", name, warning=True
-            )
+        ours, theirs = (side.files.setting("hidden_act") or "silu" for side in (base, other))
+        if other.files.config and ours != theirs:
+            fates.reject(f"{other.label} has another hidden_act than the base", str(theirs))
+        before = other.history.checks.baseline or {}  # of a model that an adapter was merged into, for example
+        rule = f"an expert gives only its MLPs, so its changes to these in {other.name} are lost"
+        for name in (
+            n for n, tensor in other.tensors.items() if n not in mlp_names and before.get(n, tensor) != tensor
+        ):
+            fates.record(rule, name, warning=True)
         result = warn_of_other_settings(result, base.checkpoint, other)
     return fates.close(result, "Each expert must be a fine-tune of the base_model, or of the model that it came from.")
+
+
+def _check_layers(line_up: LineUp, index: int, fates: Fates) -> None:
+    label = line_up.models[index].checkpoint.label
+    for name, column in line_up.columns.items():
+        ours, theirs = column.tensors[0], column.tensors[index]
+        if not find_position(name) or is_stale_buffer(name, column.present[0]):
+            continue
+        if ours and theirs and ours.shape != theirs.shape:
+            shapes = f"{name} {list(theirs.shape)} instead of {list(ours.shape)}"
+            fates.reject(f"{label} has other shapes than the base", shapes)
+        elif ours and not theirs:
+            fates.reject(f"{label} lacks tensors of the base", name)
+        elif theirs and not ours:
+            fates.reject(f"The base lacks tensors of {label}", name)
 
 
 def _check_vocabulary(base: Structure, model: Structure, fates: Fates) -> None:

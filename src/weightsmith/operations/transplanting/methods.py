@@ -1,11 +1,14 @@
 """The ways to make rows for the tokens that a model has never seen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from weightsmith.kernels.dtypes import Array
+from weightsmith.operations.transplanting.matching import split_tokens
 from weightsmith.tensors import affine_maps
 from weightsmith.tensors.noise import draw_matrix
 from weightsmith.tensors.sparse_codes import (
@@ -20,6 +23,7 @@ from weightsmith.tensors.statistics import repeat_mean
 from weightsmith.tensors.stored import zeros
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import take
+from weightsmith.tokenizer.token_bytes import TokenBytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,3 +91,21 @@ METHODS = {
     "randn": Method(_draw_normal, option="seed"),
     "zero": Method(lambda new, space: zeros(space.matrix.dtype, (new.ids.size, space.matrix.shape[1]))),
 }
+
+
+def choose_new_tokens(
+    method: str,
+    unknown: Mapping[int, TokenBytes],
+    shared: Mapping[int, int],
+    known: Mapping[int, TokenBytes],
+    donor_rows: int,
+    k: int,
+    seed: int,
+) -> NewTokens:
+    """Keep the unknown tokens that the method can make a row for: it may need the donor's row, or the pieces."""
+    if METHODS[method].needs_donor:
+        unknown = {id: token for id, token in unknown.items() if id < donor_rows}
+        shared = {id: source for id, source in shared.items() if id < donor_rows}
+    pieces = split_tokens(unknown, known) if method == "subword" else dict.fromkeys(unknown, ())
+    ids, rows, pairs = (np.array(values, int) for values in (list(pieces), sorted(known), sorted(shared.items())))
+    return NewTokens(ids, rows, pairs, tuple(pieces.values()), k, seed)

@@ -75,7 +75,7 @@ def swap_tokenizer(
         result = result.with_note(f"chat template from {(model if keeps_template(model, donor) else donor).name}")
     result = result.with_note("tokens appended, since the model's template or config needs them", texts.values())
     result = result.with_note("stop tokens", chat.list_stop_tokens(files))
-    return with_classifier_pad_id(_warn_of_other_input(result, model, donor, old, new))
+    return with_classifier_pad_id(_warn_of_losses(result, model, donor, old, new))
 
 
 def _with_length_of(files: SideFiles, model: SideFiles) -> SideFiles:
@@ -95,14 +95,16 @@ def _check_positions(model: Checkpoint, files: SideFiles) -> None:
         )
 
 
-def _warn_of_other_input(
-    result: Checkpoint, model: Checkpoint, donor: Checkpoint, old: Tokens, new: Tokens
-) -> Checkpoint:
-    """Warn where the model will not be fed as it was trained, or not by the donor's rules."""
+def _warn_of_losses(result: Checkpoint, model: Checkpoint, donor: Checkpoint, old: Tokens, new: Tokens) -> Checkpoint:
+    """Warn where texts will not start or end as the model learned, or will not be split by the donor's rules."""
     if (start := _find_start_token(model.files, old)) and not _find_start_token(donor.files, new):
         result = result.with_warning(
             f"{model.name} expects {start} before each text, and the new tokenizer puts nothing there; "
             "start each prompt with the token that took its row"
+        )
+    if chat.list_stop_tokens(model.files) and not chat.list_stop_tokens(result.files):
+        result = result.with_warning(
+            f"the tokenizer of {donor.name} has no token that ends a text, so nothing stops one"
         )
     imposed = IMPOSED_CLASSES.get(kind := str(result.files.config.get("model_type")))
     if imposed and not str(result.files.json(TOKENIZER_CONFIG).get("tokenizer_class")).startswith(imposed):

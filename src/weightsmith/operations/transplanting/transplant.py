@@ -11,8 +11,8 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import resolve_weight_tying
-from weightsmith.operations.transplanting.matching import compare_numbers, match_tokens, read_tokens, split_tokens
-from weightsmith.operations.transplanting.methods import METHODS, NewTokens, Space
+from weightsmith.operations.transplanting.matching import compare_numbers, match_tokens, read_tokens
+from weightsmith.operations.transplanting.methods import METHODS, NewTokens, Space, choose_new_tokens
 from weightsmith.operations.transplanting.side_files import list_needed_ids, swap_tokenizer
 from weightsmith.tensors.statistics import repeat_mean
 from weightsmith.tensors.tensor import Tensor
@@ -36,13 +36,9 @@ def transplant(model: Checkpoint, donor: Checkpoint, method: str, k: int, seed: 
     if old.vocabulary is new.vocabulary and size == rows and same_template:
         raise WeightsmithError(f"Nothing would change: {model.label} already has the tokenizer of {donor.label}.")
 
-    unknown = [id for id in sorted(new.spellings) if id not in sources]
-    end = theirs.roles.common_rows if METHODS[method].needs_donor else size
-    usable = {id: new.spellings[id] for id in unknown if id < end}
-    ordinary = (p for p in by_bytes.items() if p[0] < end and new.spellings[p[0]].kind is not TokenKind.SPECIAL)
-    pieces = split_tokens(usable, old.spellings) if method == "subword" else dict.fromkeys(usable, ())
-    ids, known, shared = (np.array(sorted(values), int) for values in (pieces, old.spellings, ordinary))
-    fresh = NewTokens(ids, known, shared, tuple(pieces.values()), k, seed)
+    unknown = {id: token for id, token in sorted(new.spellings.items()) if id not in sources}
+    ordinary = {id: source for id, source in by_bytes.items() if new.spellings[id].kind is not TokenKind.SPECIAL}
+    fresh = choose_new_tokens(method, unknown, ordinary, old.spellings, theirs.roles.common_rows, k, seed)
     if METHODS[method].needs_donor and fresh.ids.size and not fresh.shared.size:
         raise WeightsmithError(
             f"{model.label} and {donor.label} share no ordinary token, so {method} has nothing to go by. "
@@ -58,7 +54,7 @@ def transplant(model: Checkpoint, donor: Checkpoint, method: str, k: int, seed: 
     result = result.with_note(kept + (f"; {fresh.ids.size:,} get new rows by {method}" if fresh.ids.size else ""))
     pairs = (f"{names[id]} from {old.vocabulary.tokens[source]}" for id, source in by_role.items())
     result = result.with_note("special tokens that take the row of the token with the same role", pairs)
-    left = (names[id] for id in np.setdiff1d(unknown, fresh.ids))
+    left = (names[id] for id in np.setdiff1d(list(unknown), fresh.ids))
     result = result.with_note(f"tokens that get the mean row, since {method} has nothing to go by", left)
     result = result.with_note(f"resized from {rows:,} to {size:,} rows", ours.roles.token_axes if size != rows else [])
     if numbers := compare_numbers(old, new):
