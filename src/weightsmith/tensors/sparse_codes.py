@@ -108,7 +108,8 @@ def pursue_orthogonally(rows: Array, dictionary: Tensor, count: int, evaluator: 
 
 def weigh_neighbours(rows: Array, dictionary: Tensor, count: int, evaluator: Evaluator) -> tuple[Array, Array]:
     """Pick the nearest rows, with weights that are inverse to their distances and add up to one."""
-    picks, squares = np.empty((len(rows), 0), np.int64), np.empty((len(rows), 0), FLOAT32)
+    picks: Array = np.empty((len(rows), 0), np.int64)
+    squares: Array = np.empty((len(rows), 0), FLOAT32)
     for start, tile in _sweep(dictionary, evaluator):
         # A row's own norm is added at the end, since it does not change the order.
         squares = np.hstack([squares, np.einsum("nd,nd->n", tile, tile) - 2 * evaluator.kernels.matmul(rows, tile.T)])

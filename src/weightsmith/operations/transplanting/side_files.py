@@ -47,7 +47,7 @@ def _list_config_ids(section: Mapping[str, Any]) -> Iterator[int]:
 
 
 def swap_tokenizer(
-    model: Checkpoint, donor: Checkpoint, old: Tokens, new: Tokens, sources: Mapping[int, int]
+    model: Checkpoint, donor: Checkpoint, old: Tokens, new: Tokens, sources: dict[int, int]
 ) -> Checkpoint:
     """`sources` maps the result's ids to the model's. Those past the donor's last token are appended."""
     files = model.files.without([*model.files.tokenizer, *model.files.templates, MISTRAL_TOKENIZER])
