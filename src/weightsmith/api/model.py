@@ -10,6 +10,8 @@ from functools import cached_property
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.engine import in_memory
 from weightsmith.engine.options import DEFAULT_SHARD_SIZE, SaveOptions, check_threads, parse_dtype, parse_size
@@ -34,6 +36,8 @@ class Model(Mapping[str, Tensor]):
 
     `+`, `-`, and `*` or `/` by a number build a linear expression. Nothing is computed until `save`.
     """
+
+    __array_ufunc__ = None  # or else a NumPy number on the left of `*` would take the model for an array
 
     def __init__(self, source: Combination[Checkpoint] | Checkpoint) -> None:
         """Wrap an expression, or a checkpoint as it is stored."""
@@ -163,6 +167,11 @@ class Model(Mapping[str, Tensor]):
         terms = (f"{float(weight):+g}*{model.label}" for model, weight in self._terms.items())
         return f"<Model {' '.join(terms).removeprefix('+1*')}>"
 
+    def _repr_html_(self) -> str:
+        from weightsmith.reports.notebook import describe_in_html
+
+        return describe_in_html(self._stored or self._checkpoint)
+
     def __add__(self, other: "Model") -> "Model":
         if not isinstance(other, Model):
             return NotImplemented
@@ -178,18 +187,14 @@ class Model(Mapping[str, Tensor]):
         return self * -1
 
     def __mul__(self, factor: float | Fraction) -> "Model":
-        if not isinstance(factor, Real):
+        if not _is_number(factor):
             return NotImplemented
-        if not math.isfinite(factor):
-            raise WeightsmithError(f"A model cannot be multiplied by {factor}.")
-        return Model(Combination(((to_fraction(factor), self._expression),)))
+        return Model(Combination(((to_coefficient(factor), self._expression),)))
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float | Fraction) -> "Model":
-        if not isinstance(divisor, Real):
-            return NotImplemented
-        return self * (1 / to_fraction(divisor))
+        return self * (1 / to_coefficient(divisor)) if _is_number(divisor) else NotImplemented
 
 
 ModelLike = Model | Location
@@ -213,7 +218,7 @@ def open(
 
     try:
         base = open(pair[0], config=config, layout=layout, stream=stream)
-        adapter = to_model(to_checkpoint(pair[1], adapter=True).expect(Kind.ADAPTER))
+        adapter = to_model(to_checkpoint(pair[1], adapter=True))
     except WeightsmithError as error:
         raise WeightsmithError(f"{error}\n{location} is no path, so it was read as MODEL+ADAPTER.") from None
     return to_model(replace(to_checkpoint(merge_adapter(base, adapter)), label=str(location)))
@@ -235,6 +240,23 @@ def to_side_files(model: ModelLike) -> Checkpoint:
     if isinstance(model, Model) or (isinstance(model, str) and split_adapter(model)):
         return to_checkpoint(model)
     return open_side_files(model)
+
+
+def to_float(value: Any) -> float:
+    """Read a number of Python, NumPy or torch. NumPy's float32 0.1 is taken as the 0.1 that was written."""
+    if not _is_number(value):
+        raise WeightsmithError(f"Expected a number, not {value!r:.60}.")
+    return float(str(value)) if isinstance(value, np.floating) else float(value)
+
+
+def to_coefficient(value: Any) -> Fraction:
+    if not math.isfinite(number := to_float(value)):
+        raise WeightsmithError(f"A model cannot be multiplied by {value}.")
+    return value if isinstance(value, Fraction) else to_fraction(number)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) or getattr(value, "ndim", None) == 0
 
 
 def to_model(checkpoint: Checkpoint) -> Model:
