@@ -5,9 +5,9 @@ from typing import Any
 from typer.core import TyperGroup
 
 GROUPS = {
-    "Merge": "average merge calc chat-vector search",
+    "Merge": "average merge calc chat-vector moe search",
     "Adapters": "merge-adapter combine-adapters extract-adapter",
-    "Change": "edit resize-vocab convert delta",
+    "Change": "edit resize-vocab transplant-tokenizer convert delta",
     "Check": "inspect diff verify eval",
 }
 COMMANDS = " ".join(GROUPS.values())
