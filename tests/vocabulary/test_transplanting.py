@@ -218,8 +218,8 @@ def test_tokens_match_by_their_bytes_between_sentencepiece_and_byte_level(as_jso
 
 def test_word_pieces_match_by_their_bytes():
     ids, old = write_side("model", ["a", "b", " ", " a", "ab"])
-    write_llama("donor", rows=7)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
+    write_llama("donor", rows=7, config={"eos_token_id": None})
+    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         Path("donor", name).unlink()
     Path("donor/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n##b\n")
     assert "no token that ends a text" in succeeds(*COMMAND, "--method", "mean").err
@@ -282,15 +282,16 @@ def test_a_token_that_the_config_names_is_appended():
     assert torch.equal(read_tensors("out")[EMBEDDING][56], old[EMBEDDING][3])
 
 
-def test_warnings_on_numbers_a_lost_first_token_and_a_class_that_transformers_imposes():
+def test_warnings_on_numbers_the_ends_of_a_text_and_a_class_that_transformers_imposes():
     write_dense("qwen2", ["model"], vocab_size=5 + len(COMMON))
     write_byte_level("model", [*COMMON, "1", "2"]), write_side("donor", [*COMMON, "1", "2", "12"])
-    tokenizer = tokenizers.Tokenizer.from_file("model/tokenizer.json")
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    tokenizer.save("model/tokenizer.json")
+    for path, template in (("model/tokenizer.json", "<s> $A"), ("donor/tokenizer.json", "$A </s>")):
+        tokenizer, special = tokenizers.Tokenizer.from_file(path), [("<s>", 1), ("</s>", 2)]
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=special)
+        tokenizer.save(path)
     warnings = succeeds(*COMMAND).err
     assert "split numbers differently" in warnings and "'12'" in warnings and "expects <s> before each" in warnings
-    assert "PreTrainedTokenizerFast.from_pretrained" in warnings
+    assert "puts </s> after each text" in warnings and "PreTrainedTokenizerFast.from_pretrained" in warnings
     from transformers import PreTrainedTokenizerFast
 
     assert PreTrainedTokenizerFast.from_pretrained("out").tokenize("12") == ["12"]

@@ -97,10 +97,16 @@ def _check_positions(model: Checkpoint, files: SideFiles) -> None:
 
 def _warn_of_losses(result: Checkpoint, model: Checkpoint, donor: Checkpoint, old: Tokens, new: Tokens) -> Checkpoint:
     """Warn where texts will not start or end as the model learned, or will not be split by the donor's rules."""
-    if (start := _find_start_token(model.files, old)) and not _find_start_token(donor.files, new):
+    (start, old_end), (new_start, end) = _find_ends(model.files, old), _find_ends(donor.files, new)
+    if start and not new_start:
         result = result.with_warning(
             f"{model.name} expects {start} before each text, and the new tokenizer puts nothing there; "
             "start each prompt with the token that took its row"
+        )
+    if end and not old_end:
+        result = result.with_warning(
+            f"the new tokenizer puts {end} after each text, unlike that of {model.name}; "
+            "encode prompts with add_special_tokens=False"
         )
     if chat.list_stop_tokens(model.files) and not chat.list_stop_tokens(result.files):
         result = result.with_warning(
@@ -115,9 +121,11 @@ def _warn_of_losses(result: Checkpoint, model: Checkpoint, donor: Checkpoint, ol
     return result
 
 
-def _find_start_token(files: SideFiles, tokens: Tokens) -> str | None:
+def _find_ends(files: SideFiles, tokens: Tokens) -> tuple[str | None, str | None]:
+    """Find the tokens that are put before and after each text."""
     if TOKENIZER in files:
-        first: str | None = list_template(files.json(TOKENIZER))[0]
-        return first
-    adds_bos = files.json(TOKENIZER_CONFIG).get("add_bos_token")
-    return read_roles(files, tokens.vocabulary).get("bos_token") if adds_bos else None
+        template = list_template(files.json(TOKENIZER)) or [None]
+        return template[0], template[-1]
+    settings, roles = files.json(TOKENIZER_CONFIG), read_roles(files, tokens.vocabulary)
+    first, last = (roles.get(role) if settings.get(f"add_{role}") else None for role in ("bos_token", "eos_token"))
+    return first, last
