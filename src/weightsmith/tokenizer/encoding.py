@@ -24,15 +24,20 @@ def load_encoder(files: SideFiles) -> Callable[[str, str], list[int]] | None:
 
 
 def _load_tokenizer(files: SideFiles) -> Any:
+    """Leave out the truncation and the padding, which a tokenizer saves from its last call."""
     from tokenizers import Tokenizer
 
-    # A tokenizer keeps the truncation and padding of its last call, and saves them.
-    contents = files.patch(TOKENIZER, {"truncation": None, "padding": None})[TOKENIZER].contents()
+    contents = files[TOKENIZER].contents()
     try:
         tokenizer: Any = Tokenizer.from_str(contents.decode())
+        if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+            tokenizer.truncation = tokenizer.padding = None
+            return tokenizer.compile()
     except Exception as error:  # the library has no class of its own for errors
         raise WeightsmithError(
             f"The tokenizers library cannot read {files[TOKENIZER].label}: {error}. Upgrade it, or download the "
             "tokenizer again."
         ) from None
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # tokenizers 1.0 encodes in two steps
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
