@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from weightsmith.api.deltas import apply_delta, make_delta
     from weightsmith.api.editing import edit
     from weightsmith.api.evaluation import evaluate
+    from weightsmith.api.experts import moe
     from weightsmith.api.model import Model, open
     from weightsmith.api.recipes import merge, merge_recipe
     from weightsmith.api.reports import diff, inspect, verify
     from weightsmith.api.resizing import resize_vocab
     from weightsmith.api.searching import search
+    from weightsmith.api.transplanting import transplant_tokenizer
     from weightsmith.engine.report import Report
     from weightsmith.storage.locate import streaming
 
@@ -46,11 +48,13 @@ __all__ = [
     "merge",
     "merge_adapter",
     "merge_recipe",
+    "moe",
     "open",
     "register_method",
     "resize_vocab",
     "search",
     "streaming",
+    "transplant_tokenizer",
     "verify",
 ]
 
@@ -64,6 +68,8 @@ _MODULES = {
     "api.model": ("Model", "open"),
     "api.reports": ("diff", "inspect", "verify"),
     "api.resizing": ("resize_vocab",),
+    "api.experts": ("moe",),
+    "api.transplanting": ("transplant_tokenizer",),
     "api.evaluation": ("evaluate",),
     "api.searching": ("search",),
     "api.averaging": ("average",),
