@@ -187,6 +187,27 @@ def test_the_users_own_tensors_and_function(models):
     assert_holds("out", combine(np.maximum, *models[:2]))
 
 
+def test_moe(models):
+    experts = [{"source_model": name, "positive_prompts": [f"{name} d"]} for name in "bc"]
+    Path("moe.yml").write_text(json.dumps({"base_model": "a", "gate_mode": "cheap_embed", "experts": experts}))
+    succeeds("moe", "moe.yml", "-o", "out")
+    out, block = read_arrays("out"), "model.layers.1.block_sparse_moe"
+    assert np.array_equal(out[f"{block}.experts.1.w2.weight"], models[2]["model.layers.1.mlp.down_proj.weight"])
+    total = models[0]["model.embed_tokens.weight"][[WORDS.index(word) for word in ("<s>", "c", "d")]].sum(0)
+    np.testing.assert_allclose(out[f"{block}.gate.weight"][1], total / np.linalg.norm(total), atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["affine", "omp"])
+def test_transplant_tokenizer(models, method):
+    shutil.copytree("a", "donor")
+    Path("donor/tokenizer.json").write_text(Path("a/tokenizer.json").read_text().replace('"e"', '"z"'))
+    succeeds("transplant-tokenizer", "a", "--donor", "donor", "--method", method, "-o", "out")
+    old, new = models[0]["lm_head.weight"], read_arrays("out")["lm_head.weight"]
+    origin = old[3:7].mean(0) * (method == "affine")  # either method projects onto what the shared rows span
+    projected = (old[7] - origin) @ np.linalg.pinv(old[3:7] - origin, 1e-5) @ (old[3:7] - origin) + origin
+    np.testing.assert_allclose(new, [*old[:7], projected], atol=1e-4)
+
+
 def test_inspect(models):
     assert "LlamaForCausalLM" in succeeds("inspect", "a").out
     assert succeeds("inspect", "a", "--json").json["parameters"] == sum(array.size for array in models[0].values())
@@ -204,3 +225,10 @@ def test_what_needs_torch_says_so():
     assert 'pip install ".[torch]"' in refused("calc", "2*a", "a=a", "-o", "out", "--device", "cuda")
     with pytest.raises(ws.WeightsmithError, match="state_dict needs torch"):
         ws.open("a").state_dict()
+    experts = [{"source_model": "b", "positive_prompts": "b"}] * 2
+    Path("moe.yml").write_text(json.dumps({"base_model": "a", "experts": experts}))
+    assert 'pip install ".[torch]"' in refused("moe", "moe.yml", "-o", "out")
+    Path("text.txt").write_text("a b c")
+    assert 'pip install ".[torch]"' in refused("eval", "a", "--text", "text.txt")
+    search = "a + s*(b - a)", "a=a", "b=b", "--vary", "s=0:1", "--text", "text.txt", "-o", "out"
+    assert 'pip install ".[search]"' in refused("search", *search)

@@ -28,6 +28,11 @@ COMMANDS = [
     ("average", "org/base", "org/chat+lora"),
     ("edit", "org/base", "--layers", "1,0,1"),
     ("combine-adapters", "lora", "lora", "--rank", 1),
+    ("moe", "moe.yml"),
+    *(
+        ("transplant-tokenizer", "org/base", "--donor", "org/donor", "--method", m)
+        for m in ("affine", "omp", "subword")
+    ),
     ("extract-adapter", "org/chat", "--base", "org/base", "--rank", 2),
 ]
 
@@ -39,6 +44,11 @@ def test_streamed_pickled_and_resumed(command, hub, models, monkeypatch, tmp_pat
     write_recipe({"merge_method": "dare_ties", "base_model": "org/base", "models": tuned})
     if "org/delta" in command:
         succeeds("delta", "make", "base", "chat", "-o", "delta")
+    experts = [{"source_model": f"org/{n}", "positive_prompts": [n[0]], "noise_scale": 0.01} for n in ("chat", "base")]
+    write_recipe({"base_model": "org/base", "gate_mode": "cheap_embed", "experts": experts}, "moe.yml")
+    if "org/donor" in command:
+        tokenizer = Path(shutil.copytree("chat", "donor"), "tokenizer.json")
+        tokenizer.write_text(tokenizer.read_text().replace('"e"', '"ab"'))
     command = *command, "--max-shard-size", "400kB"
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_CACHE", str(tmp_path_factory.mktemp("downloads")))

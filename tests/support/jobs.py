@@ -31,5 +31,5 @@ def plain_result(*options):
 
 
 def without_record(files):
-    """The record names a Hub model by its commit, and a folder by its fingerprint."""
-    return {name: data for name, data in files.items() if name != "weightsmith.json"}
+    """Leave out the record and the card, which tell where the inputs lay and how the job was started."""
+    return {name: data for name, data in files.items() if name not in ("weightsmith.json", "README.md")}

@@ -75,7 +75,7 @@ def open_named_base(adapters: Sequence[Checkpoint], open_base: Callable[[str], C
         base = open_base(names[0])
     except WeightsmithError as error:
         raise WeightsmithError(f"{error}\nThat is the base that the adapter names. Give another with `base`.") from None
-    base = base.with_note(f"the base is {base.name}, which the adapter names")
+    base = base.with_headline(f"the base is {base.name}, which the adapter names")
     if names[0] + _UNSLOTH_REVISION in stated:
         return base.with_note(
             'the adapter\'s revision "unsloth" is only a mark of Unsloth, so the default branch is used'

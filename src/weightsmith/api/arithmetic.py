@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_float, to_model
 from weightsmith.operations.arithmetic import calc as calc_operation
 from weightsmith.operations.arithmetic import chat_vector as chat_vector_operation
-from weightsmith.operations.arithmetic.expression import check_names, parse_expression
-from weightsmith.operations.arithmetic.linear import Term
+from weightsmith.operations.arithmetic.expression import check_names, expand_lists, parse_expression
 
 
 def chat_vector(
@@ -32,12 +31,13 @@ def calc(
 ) -> Model:
     """Compute a linear expression such as "a + 0.5*(b - c)". It is a delta when the models' coefficients sum to 0.
 
-    The first model named, or the one that `files_from` names, gives the side files and the excluded tensors.
+    The first model named, or the one that `files_from` names, gives the side files and the excluded tensors. A list
+    of numbers, as in "a + [0.2, 0.8]*(b - c)", has one for each group of layers.
     """
-    weights = parse_expression(expression)
-    check_names(weights, models)
-    terms = {name: Term(weight, to_checkpoint(models[name])) for name, weight in weights.items()}
-    return to_model(calc_operation.calc(terms, files_from, as_list(exclude)))
+    groups = list(map(parse_expression, expand_lists(expression)))
+    check_names(groups[0], models)
+    opened = {name: to_checkpoint(models[name]) for name in groups[0]}
+    return to_model(calc_operation.calc_by_layers(groups, opened, files_from, as_list(exclude)))
 
 
 def as_list(texts: Sequence[str]) -> list[str]:

@@ -40,7 +40,7 @@ def average(
     is_series = steps or last or ema  # then the latest has the config and the tokenizer that count
     ordered = [terms[-1], *terms[:-1]] if is_series else terms
     result = averaging.average(ordered, as_list(exclude))
-    result = result.with_note("averaged", (f"{float(share):.3g} of {model.name}" for share, model in terms))
+    result = result.with_headline("averaged", (f"{float(share):.3g} of {model.name}" for share, model in terms))
     if ema and shares[0] > 0.5 and len(shares) > 2:
         result = result.with_warning(
             f"the oldest checkpoint makes {float(shares[0]):.0%} of the result, since --ema is the decay from one "

@@ -10,7 +10,7 @@ import yaml
 
 from weightsmith.api.adapters import merge_adapter
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
-from weightsmith.api.recipes import Document, _RecipeInputs
+from weightsmith.api.recipes import Document, RecipeInputs
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
 from weightsmith.extras import import_extra
@@ -19,8 +19,8 @@ from weightsmith.history import SaveChecks
 from weightsmith.operations.experts.config import HIDDEN_GATES, RANDOM_GATES, parse_config
 from weightsmith.operations.experts.mixture import build_mixture
 from weightsmith.operations.experts.routers import Tracer
-from weightsmith.operations.recipes.card import as_data
 from weightsmith.operations.recipes.reading import read_documents
+from weightsmith.operations.recipes.saving import as_data
 from weightsmith.operations.recipes.schema import ModelReference
 from weightsmith.storage.local import open_local_file
 from weightsmith.storage.source import memory_file
@@ -45,7 +45,7 @@ def moe(config: Location | Document, *, models: Mapping[str, ModelLike] | None =
     if parsed.gate_mode in HIDDEN_GATES:
         for library in ("torch", "transformers", "psutil"):
             import_extra(library, "torch", f"gate_mode: {parsed.gate_mode}, unlike cheap_embed,")
-    inputs, experts = _RecipeInputs(models or {}), (*parsed.experts, *parsed.shared_experts)
+    inputs, experts = RecipeInputs(models or {}), (*parsed.experts, *parsed.shared_experts)
 
     @cache
     def adapt(model: Checkpoint, adapter: Checkpoint) -> Checkpoint:

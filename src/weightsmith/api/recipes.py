@@ -12,10 +12,10 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import Location
 from weightsmith.history import Origin, list_origins
-from weightsmith.operations.recipes.card import with_recipe_and_card
 from weightsmith.operations.recipes.chain import Chain
 from weightsmith.operations.recipes.parsing import parse_recipes
 from weightsmith.operations.recipes.reading import read_documents
+from weightsmith.operations.recipes.saving import with_recipe
 from weightsmith.operations.recipes.tokenizers import without_tokenizer
 from weightsmith.storage.local import open_local_file
 
@@ -69,16 +69,16 @@ def merge_recipe(
         recipes = parse_recipes(read_documents(file, warnings), file.label, warnings)
     else:
         recipes = parse_recipes([recipe] if isinstance(recipe, Mapping) else recipe, "The recipe", warnings)
-    chain = Chain(recipes, _RecipeInputs(models or {}), seed, as_list(exclude))
+    chain = Chain(recipes, RecipeInputs(models or {}), seed, as_list(exclude))
     result = chain.result()
     for warning in dict.fromkeys(warnings):
         result = result.with_warning(warning)
     if not copy_tokenizer and not chain.ran[-1].tokenizer:
         result = replace(result, files=without_tokenizer(result.files)).with_note("no tokenizer is saved, as asked")
-    return to_model(with_recipe_and_card(result, chain.ran, chain.public_name) if model_card else result)
+    return to_model(with_recipe(result, chain.ran, chain.public_name) if model_card else result)
 
 
-class _RecipeInputs:
+class RecipeInputs:
     def __init__(self, given: Mapping[str, ModelLike]) -> None:
         self._given = given
         self._opened: dict[tuple[object, str], Checkpoint] = {}

@@ -9,7 +9,7 @@ from typing import Any
 from weightsmith.api.arithmetic import as_list
 from weightsmith.api.evaluation import describe_tasks, for_transformers, read_scoring
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
-from weightsmith.api.recipes import Document, _RecipeInputs
+from weightsmith.api.recipes import Document, RecipeInputs
 from weightsmith.engine.options import check_threads, parse_dtype, parse_size
 from weightsmith.errors import WeightsmithError, refuse
 from weightsmith.extras import check_extra
@@ -90,7 +90,7 @@ def search(
     scoring = replace(read_scoring("search", text, chat, harness, limit, max_length), scorer=scorer)
 
     template: Template
-    opener = _RecipeInputs(models or {})
+    opener = RecipeInputs(models or {})
     blank = RecipeTemplate(lambda _: (), label, opener, seed, as_list(exclude), warnings)
     if evolution:
         if layer_groups != 1:

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
@@ -55,7 +55,7 @@ class Saver:
     verbose: Annotated[
         bool, Option("--verbose", "-v", envvar="WEIGHTSMITH_VERBOSE", help="Print routine notes too.")
     ] = False
-    context: Any = field(default=None, init=False)
+    context: Any = None  # the command line that it came from, which is no option
 
     def save(self, model: "Model", output: str) -> None:
         with show_progress("Writing", self.quiet or self.dry_run) as progress:
@@ -102,7 +102,7 @@ def _print_notices() -> Iterator[None]:
 def add_save_options(command: Callable[..., None]) -> Callable[..., None]:
     """Replace a command's first parameter, a `Saver`, with the options that make one."""
     _, *specific = inspect.signature(command).parameters.values()
-    own = {parameter.name for parameter in specific}  # `convert` has a --config that also replaces a config
+    own = {"context", *(parameter.name for parameter in specific)}  # `convert` has a --config of its own
     shared = {name: parameter for name, parameter in inspect.signature(Saver).parameters.items() if name not in own}
 
     @functools.wraps(command)
@@ -111,8 +111,7 @@ def add_save_options(command: Callable[..., None]) -> Callable[..., None]:
         from weightsmith.formats.registry import lending_config
         from weightsmith.storage.locate import streaming
 
-        saver = Saver(**{name: arguments.pop(name) for name in shared})
-        saver.context = context
+        saver = Saver(**{name: arguments.pop(name) for name in shared}, context=context)
         if (source := context.get_parameter_source("max_shard_size")) and source.name == "DEFAULT":
             saver.max_shard_size = DEFAULT_SHARD_SIZE
         if saver.quiet:

@@ -62,7 +62,7 @@ def as_peft_saves_it(adapter: Checkpoint, alpha: float | None = None) -> Checkpo
         raise make_choice_error(adapter.label, "adapters", several)
     if ADAPTER_CONFIG not in adapter.files:
         adapter = replace(adapter, files=adapter.files.with_json(ADAPTER_CONFIG, _describe_lora(adapter, alpha)))
-        adapter = adapter.with_note(f"{adapter.name} has no config, so it is read as a LoRA scaled by {alpha:g}/r")
+        adapter = adapter.with_headline(f"{adapter.name} has no config, so it is read as a LoRA scaled by {alpha:g}/r")
     elif adapter.files.json(ADAPTER_CONFIG).get("lora_alpha") == 0:  # as verl's merger writes it
         adapter = _with_alpha(adapter, alpha or _read_verls_alpha(adapter))
     names = {name: _to_saved_name(name) for name in adapter.tensors}

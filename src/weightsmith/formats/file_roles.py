@@ -54,7 +54,7 @@ _OTHER_FORMAT = _compile(
 )
 _DOCUMENTATION = _compile(
     r".*\.(md|rst|pdf|html|ipynb|sh|log|csv|tsv|jsonl|bib|cff|png|jpe?g|gif|svg|webp|wav|mp3|flac|mp4)",
-    r"(.*/)?(readme|events\.out\.tfevents\.[^/]*)|mergekit_config\.yml",
+    r"(.*/)?(readme|events\.out\.tfevents\.[^/]*)|mergekit(_moe)?_config\.yml",
 )
 _TRAVELS = _compile(
     r"[^/]*\.(json|txt|jinja|py|model(\.v\d\w*)?|tiktoken|spm|codes|tokenizer)",

@@ -22,7 +22,7 @@ def pick(weights: WeightFiles, part: str, label: str, name: str) -> WeightFiles:
         also = f", and its adapters are {abridge(adapters)}" if adapters else ""
         raise WeightsmithError(f"{label} has nothing called {part}. Its names start with {abridge(prefixes, 8)}{also}.")
     picked = replace(weights, tensors={new: weights.tensors[old] for old, new in kept.items()})
-    picked.notes.append(Note(f"{part} was picked from {name}"))
+    picked.notes.append(Note(f"{part} was picked from {name}", headline=True))
     picked.leave_out([stored for stored in weights.tensors if stored not in kept], f"not part of {part}", name)
     return picked
 

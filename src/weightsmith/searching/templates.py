@@ -13,11 +13,11 @@ from weightsmith.naming.structure import Structure
 from weightsmith.operations.arithmetic.calc import assign_layers, calc_by_layers
 from weightsmith.operations.arithmetic.expression import expand_lists, parse_expression, replace_names
 from weightsmith.operations.methods.table import METHODS, PARAMETERS
-from weightsmith.operations.recipes.card import as_data, with_recipe_and_card
 from weightsmith.operations.recipes.chain import Chain, RecipeOpener
 from weightsmith.operations.recipes.document import list_models
 from weightsmith.operations.recipes.parsing import parse_recipes
 from weightsmith.operations.recipes.reading import RECIPE_VALUES
+from weightsmith.operations.recipes.saving import as_data, with_recipe
 from weightsmith.operations.recipes.schema import ModelReference, OutputSlice, Recipe, find_all
 from weightsmith.searching.space import Space, Values, format_values
 
@@ -76,12 +76,12 @@ class RecipeTemplate:
         result = chain.result()
         for warning in dict.fromkeys(warnings):
             result = result.with_warning(warning)
-        return with_recipe_and_card(result, chain.ran, chain.public_name)
+        return with_recipe(result, chain.ran, chain.public_name)
 
     def list_inputs(self, values: Values) -> Mapping[str, Checkpoint]:
         chain = Chain(recipes := self._parse(values, []), self.inputs, self.seed, self.exclude)
         references = (reference for recipe in recipes for reference in list_models(recipe))
-        return {_spell(r): chain._open_model(r, ()) for r in references if r.location not in chain.named}
+        return {_spell(r): chain.open_model(r, ()) for r in references if r.location not in chain.named}
 
     def list_locations(self, values: Values) -> set[str | None]:
         references = find_all(ModelReference, tuple(self._parse(values, [])))

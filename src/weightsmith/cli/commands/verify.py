@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 import weightsmith as ws
-from weightsmith.cli.saving import Config
 from weightsmith.cli.terminal import say, show, show_json, show_table
 from weightsmith.errors import abridge, escape, pluralise
 from weightsmith.reports.folding import fold_names
@@ -21,17 +20,12 @@ def command(
         str | None, Option("--adapter", metavar="ADAPTER", help="Compare with PEFT's unmerged base and adapter.")
     ] = None,
     against: Annotated[str | None, Option(metavar="MODEL", help="Compare with this model.")] = None,
-    config: Config = None,
     dtype: Annotated[str, Option(metavar="NAME", help="To run in. bfloat16 halves the memory.")] = "float32",
     json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the verdict and its reasons.")] = False,
 ) -> None:
     """Run a model in transformers and check it. Exit status 1 if it fails, and 2 if it could not be run."""
-    from weightsmith.formats.registry import lending_config
-
-    with lending_config(config):
-        progress = None if quiet else say
-        found = ws.verify(model, base=base, adapter=adapter, against=against, dtype=dtype, progress=progress)
+    found = ws.verify(model, base=base, adapter=adapter, against=against, dtype=dtype, progress=None if quiet else say)
     if json:
         show_json(found.to_dict())
     else:

@@ -66,7 +66,9 @@ def combine(
     result = shared.pack(_LinearSum(terms, alignment, function).build(line_up, excluded, result))
     if template_source and (chat := terms[template_source].checkpoint).files:
         given = "chat template and stop tokens" if read_chat_template(chat.files) else "stop tokens"
-        result = replace(result, files=with_chat_of(result.files, chat.files)).with_note(f"{given} from {chat.name}")
+        result = replace(result, files=with_chat_of(result.files, chat.files)).with_headline(
+            f"{given} from {chat.name}"
+        )
         if read_chat_template(chat.files) and "vision_config" in primary.files.config.keys() - chat.files.config.keys():
             text = f"{primary.name} takes images, but the chat template of {chat.name} has no place for them"
             result = result.with_warning(text)

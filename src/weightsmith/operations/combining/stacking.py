@@ -53,7 +53,9 @@ def combine_adapters(adapters: Sequence[Checkpoint], weights: Sequence[float], r
             tensors |= layout.store(site, [_pad(pair, final) for pair in pairs])
     result = with_whole_tensors(replace(loras[0].adapter, tensors=tensors), loras)
     result = with_side_files(result, loras, final)
-    result = result if energies else result.with_note(f"the factors are stacked to rank {full}, which loses nothing")
+    result = (
+        result if energies else result.with_headline(f"the factors are stacked to rank {full}, which loses nothing")
+    )
     untrained = (lora.adapter.name for lora in loras if lora.keys.is_untrained)
     result = result.with_warning("the low-rank updates of these are all zero; were they saved untrained", untrained)
     result = warn_of_large_values(result, (("--weight", weight, LARGEST_USUAL_FACTOR) for weight in weights))

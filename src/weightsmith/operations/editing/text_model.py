@@ -66,7 +66,7 @@ def extract_text_model(model: Checkpoint) -> Checkpoint:
     result = replace(model, tensors=tensors, files=model.files.with_json(CONFIG, config))
     result = rename_tensors(result.with_note("left out, since they are not the text model's", others), names, "renamed")
     _check_loads(result)
-    return _without_processor(result).with_note("the model's class is now", config["architectures"])
+    return _without_processor(result).with_headline("the model's class is now", config["architectures"])
 
 
 def _name_text_tensors(structure: Structure, stack: str) -> dict[str, str]:

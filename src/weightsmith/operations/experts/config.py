@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from weightsmith.errors import WeightsmithError
-from weightsmith.operations.recipes.parsing import _parse_dtype, _RecipeParser
+from weightsmith.operations.recipes.parsing import RecipeParser, parse_dtype
 from weightsmith.operations.recipes.reading import YamlValue
 from weightsmith.operations.recipes.schema import ModelReference
 
@@ -49,10 +49,10 @@ def parse_config(documents: Sequence[object], label: str, warnings: list[str]) -
     if (chosen := keys["experts_per_token"].integer(1, MOST_EXPERTS) if keys["experts_per_token"] else 2) > len(listed):
         raise keys["experts_per_token"].error(f"each token cannot go to {chosen} of {len(listed)} experts. Lower it")
     return MoeConfig(
-        base_model=_RecipeParser(warnings).read_reference(keys["base_model"]),
+        base_model=RecipeParser(warnings).read_reference(keys["base_model"]),
         architecture=keys["architecture"].text() if keys["architecture"] else None,
         gate_mode=mode,
-        dtype=_parse_dtype(keys["dtype"]),
+        dtype=parse_dtype(keys["dtype"]),
         experts_per_token=chosen,
         experts=experts,
         shared_experts=tuple(_read_expert(item, False, warnings) for item in keys["shared_experts"].items()),
@@ -65,7 +65,7 @@ def _read_expert(entry: YamlValue, needs_prompts: bool, warnings: list[str]) -> 
     if not positive and (needs_prompts or negative):
         raise entry.error("give positive_prompts, texts that this expert should get; only random gates need none")
     return Expert(
-        _RecipeParser(warnings).read_reference(keys["source_model"]),
+        RecipeParser(warnings).read_reference(keys["source_model"]),
         positive,
         negative,
         keys["noise_scale"].number(0) if keys["noise_scale"] else None,

@@ -113,7 +113,7 @@ def _warn_of_routing(
     if config.gate_mode in RANDOM_GATES:
         prompted = any(expert.positive_prompts for expert in (*experts, *config.shared_experts))
         result = result.with_warning(f"prompts have no effect on {config.gate_mode} gates") if prompted else result
-        return result.with_note("the routers are random, so train the model before you use it")
+        return result.with_headline("the routers are random, so train the model before you use it")
     prompts = [(sorted(expert.positive_prompts), sorted(expert.negative_prompts)) for expert in experts]
     twins = (f"experts[{n}] and experts[{first}]" for n, own in enumerate(prompts) if (first := prompts.index(own)) < n)
     result = result.with_warning("no router can tell experts apart that have the same prompts", twins)

@@ -111,4 +111,4 @@ class Captured(Statistic[tuple[Note, ...]]):
             f"rank {self.rank} captures {share:.1%} of the squared change in {pluralise(len(measured), 'weight')}; "
             f"the least is {least:.1%}, in {name}"
         )
-        return (Note(text, (), warning=share < LOW_SHARE),)
+        return (Note(text, (), warning=share < LOW_SHARE, headline=True),)

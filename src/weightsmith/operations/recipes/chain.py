@@ -12,8 +12,8 @@ from weightsmith.limits import Limit
 from weightsmith.operations.adapters.dialects import AdapterOptions
 from weightsmith.operations.adapters.merging import merge_adapters
 from weightsmith.operations.methods.table import METHODS
-from weightsmith.operations.recipes.card import as_data
 from weightsmith.operations.recipes.document import list_models, merge_document
+from weightsmith.operations.recipes.saving import as_data
 from weightsmith.operations.recipes.schema import ModelReference, OutputSlice, Recipe, find_all
 
 CHAIN_DEPTH = Limit(16, "documents that feed each other in a row")
@@ -61,12 +61,12 @@ class Chain:
         return "+".join(name if name in self.named else self.inputs.public_name(name) for name in locations)
 
     def _run(self, recipe: Recipe, waiting: tuple[str, ...]) -> Checkpoint:
-        opened = {reference: self._open_model(reference, waiting) for reference in list_models(recipe)}
+        opened = {reference: self.open_model(reference, waiting) for reference in list_models(recipe)}
         inputs, tokenizer_source = dict(opened), None
         if recipe.tokenizer and isinstance(source := recipe.tokenizer.source, ModelReference):
             is_built = source.adapter or source.location in self.named
             tokenizer_source = inputs[source] = (
-                self._open_model(source, waiting) if is_built else self.inputs.side_files(source.location)
+                self.open_model(source, waiting) if is_built else self.inputs.side_files(source.location)
             )
         result, baseline = merge_document(recipe, opened, tokenizer_source, self.seed, self.exclude)
         self.ran.append(recipe)
@@ -78,7 +78,7 @@ class Chain:
             checks = checks._replace(unused_tensors=dict.fromkeys(roles, "not selected by the recipe's slices"))
         return result.with_step("merge", parameters | seed, roles, checks)
 
-    def _open_model(self, reference: ModelReference, waiting: tuple[str, ...]) -> Checkpoint:
+    def open_model(self, reference: ModelReference, waiting: tuple[str, ...]) -> Checkpoint:
         name = reference.location
         if name in waiting:
             raise WeightsmithError(f"The recipe's documents feed each other in a circle: {abridge(waiting, 16)}.")

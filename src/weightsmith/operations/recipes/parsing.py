@@ -38,14 +38,14 @@ _MISPLACED = {
 def parse_recipes(documents: Sequence[object], label: str, warnings: list[str]) -> list[Recipe]:
     if not documents:
         raise WeightsmithError(f"{label} is empty.")
-    parser, counter = _RecipeParser(warnings), YamlValue(None, label).counter
+    parser, counter = RecipeParser(warnings), YamlValue(None, label).counter
     labels = [f"{label}, document {n}" for n in range(1, len(documents) + 1)] if len(documents) > 1 else [label]
     return [
         parser.read_recipe(YamlValue(value, where, "", counter)) for value, where in zip(documents, labels, strict=True)
     ]
 
 
-class _RecipeParser:
+class RecipeParser:
     def __init__(self, warnings: list[str]) -> None:
         self.warnings = warnings
         self.plug_in: Defaults = {}  # the parameters of the document's method, if it is a user's
@@ -103,8 +103,8 @@ class _RecipeParser:
             slices=self.read_slices(keys["slices"]),
             modules={name: self.read_module(module) for name, module in keys["modules"].mapping().items()},
             parameters=self.read_parameters(keys["parameters"]),
-            dtype=_parse_dtype(keys["dtype"]),
-            out_dtype=_parse_dtype(keys["out_dtype"]),
+            dtype=parse_dtype(keys["dtype"]),
+            out_dtype=parse_dtype(keys["out_dtype"]),
             tokenizer=self.read_tokenizer(keys["tokenizer"]) if keys["tokenizer"] else tokenizer,
             chat_template=_parse_chat_template(keys["chat_template"]),
         )
@@ -214,7 +214,7 @@ def _find_meant_key(key: str, value: object, known: Collection[str]) -> str | No
     return None
 
 
-def _parse_dtype(entry: YamlValue) -> str | None:
+def parse_dtype(entry: YamlValue) -> str | None:
     if not entry:
         return None
     return NAMED_FLOATS[replace(entry, value=entry.text().removeprefix("torch.")).choice("dtype", NAMED_FLOATS)].name

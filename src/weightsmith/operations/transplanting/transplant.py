@@ -51,7 +51,7 @@ def transplant(model: Checkpoint, donor: Checkpoint, method: str, k: int, seed: 
 
     names, total = new.vocabulary.tokens, len(new.spellings)
     kept = f"{len(by_bytes):,} of the {total:,} tokens ({len(by_bytes) / total:.1%}) are shared, and keep their rows"
-    result = result.with_note(kept + (f"; {fresh.ids.size:,} get new rows by {method}" if fresh.ids.size else ""))
+    result = result.with_headline(kept + (f"; {fresh.ids.size:,} get new rows by {method}" if fresh.ids.size else ""))
     pairs = (f"{names[id]} from {old.vocabulary.tokens[source]}" for id, source in by_role.items())
     result = result.with_note("special tokens that take the row of the token with the same role", pairs)
     left = (names[id] for id in np.setdiff1d(list(unknown), fresh.ids))

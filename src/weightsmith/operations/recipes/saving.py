@@ -36,7 +36,7 @@ def as_data(value: Any, name: Naming) -> Any:
     return value
 
 
-def with_recipe_and_card(result: Checkpoint, recipes: Sequence[Recipe], name: Naming) -> Checkpoint:
+def with_recipe(result: Checkpoint, recipes: Sequence[Recipe], name: Naming) -> Checkpoint:
     documents = [as_data(recipe, name) for recipe in recipes]
     recipe = yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
     return replace(result, files=result.files.with_files({RECIPE: memory_file(RECIPE, recipe.encode())}))
