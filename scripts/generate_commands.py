@@ -44,7 +44,7 @@ def spell(parameter):
 
 def describe(parameter):
     has_default = parameter.default not in (None, (), False, True) and not getattr(parameter, "is_flag", False)
-    default = f" Default: {parameter.default}." if has_default else ""
+    default = f" Default: {getattr(parameter.default, 'value', parameter.default)}." if has_default else ""
     needed = " Required." if parameter.required and parameter.param_type_name == "option" else ""
     return as_text(f"{parameter.help or ''}{default}{needed}")
 

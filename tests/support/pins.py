@@ -32,6 +32,9 @@ _PRUNED = {"a": {"weight": 0.5, "density": 0.3}, "b": {"weight": 0.8, "density":
 _RANDOM = ("dare_linear", "dare_ties", "della_linear", "della")
 
 
+CARD = "README.md"  # prose, which may be reworded
+
+
 def _ties(base, *models, **settings):
     return recipe_of("ties", {model: {} for model in models}, base, weight=0.7, density=0.5) | settings
 
@@ -185,7 +188,7 @@ def run_job(name):
     for line in JOBS[name].split(";"):
         succeeds(*shlex.split(line), "--no-sync")
     values = [] if _INEXACT.match(name) else None
-    files = {file: describe_file(Path("out", file), values) for file in sorted(read_files("out"))}
+    files = {file: describe_file(Path("out", file), values) for file in sorted(read_files("out").keys() - {CARD})}
     return files, np.concatenate(values) if values else None
 
 

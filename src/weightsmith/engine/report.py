@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from weightsmith.checkpoint import Kind
 from weightsmith.engine.plan import Plan
 from weightsmith.history import LedgerEntry, Note
 from weightsmith.kernels.dtypes import BFLOAT16, FLOAT32
@@ -42,7 +43,8 @@ class Report:
 def make_report(plan: Plan, output: str, sizes: Mapping[str, int], rounding: Rounding, seconds: float) -> Report:
     checkpoint, dtypes = plan.checkpoint, dict(plan.dtypes.most_common())
     commonest = next(iter(dtypes), None)
-    if commonest == FLOAT32.name and plan.options.dtype is None and not plan.options.quantize:
+    can_cast = plan.options.dtype is None and not plan.options.quantize and checkpoint.kind is not Kind.EXACT_DELTA
+    if commonest == FLOAT32.name and can_cast:
         checkpoint = checkpoint.with_headline("the weights are float32; --dtype bfloat16 would halve their size")
     retained = rounding.retained
     if retained is not None and retained < LOW_RETENTION and rounding.moved >= NEGLIGIBLE * rounding.magnitude:

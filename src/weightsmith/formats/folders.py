@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
+from weightsmith.formats.cards import CARD
 from weightsmith.formats.cards.reading import read_card
 from weightsmith.formats.extra_weights import read_extra_weights
 from weightsmith.formats.file_roles import OTHER_WEIGHTS, TOO_LARGE, UNREADABLE, Rule, SortedFiles
@@ -136,6 +137,6 @@ def _note_left_out(model: str, left_out: Mapping[str, Rule], used: Collection[st
         if rule.warning:
             warned[rule.text].append(name)
     quiet = {_name_top(name) for name, rule in left_out.items() if not (rule.warning or name.startswith("."))}
-    ignored = Note(f"ignored in {model}", tuple(sorted(quiet - set(map(_name_top, used)) - {RECORD})))
+    ignored = Note(f"ignored in {model}", tuple(sorted(quiet - set(map(_name_top, used)) - {RECORD, CARD})))
     notes = [ignored, *(Note(f"left out of {model} ({text})", tuple(names), True) for text, names in warned.items())]
     return [note for note in notes if note.names]

@@ -46,9 +46,8 @@ def rename_tensors(checkpoint: Checkpoint, names: Mapping[str, str], rule: str) 
 
 def take_out_model(checkpoint: Checkpoint, names: Mapping[str, str], rule: str) -> Checkpoint:
     """Rename these tensors, and leave out the others, which belong to what was wrapped around them."""
-    inner = rename_tensors(
-        replace(checkpoint, tensors={n: checkpoint.tensors[n] for n in names}), names, "taken out of a wrapper"
-    )
+    inner = replace(checkpoint, tensors={name: checkpoint.tensors[name] for name in names})
+    inner = rename_tensors(inner, names, "taken out of a wrapper")
     inner = inner if inner.tensors.keys() <= checkpoint.tensors.keys() else inner.with_headline(rule)
     outside = [name for name in checkpoint.tensors if name not in names]
     return inner.with_warning(f"left out of {checkpoint.name}, since they lie outside the model", outside)

@@ -17,7 +17,7 @@ def command(
     out: Annotated[str | None, Argument(metavar="OUT|MODEL", help="After a recipe, the same as -o OUT.")] = None,
     more: Annotated[list[str] | None, Argument(metavar="MODEL", help="Further models.")] = None,
     output: Annotated[
-        str | None, Option("--output", "-o", metavar="OUT", help="A folder, or one file if it ends in .safetensors.")
+        str | None, Option("--output", "-o", metavar="OUT", help="A folder, or a .safetensors or .gguf file.")
     ] = None,
     method: Annotated[
         str | None, Option(metavar="NAME", help="Merge the models without a recipe: slerp, ties, dare_ties and so on.")

@@ -72,7 +72,7 @@ def build_mixture(
     files = make_side_files(target, config, base, tensors[EMBEDDING].shape[0], like.shape[0])
     result = replace(result, tensors=tensors, files=files, pipeline=None)
     shared = " and a shared one" if config.shared_experts else ""
-    result = result.with_note(
+    result = result.with_headline(
         f"a {target.model_type} model with {count} experts{shared}, {config.experts_per_token} for each token, and "
         f"{config.gate_mode} gates; attention, embeddings, config and tokenizer from {base.name}"
     )
