@@ -80,18 +80,20 @@ class Checkpoint:
             raise WeightsmithError(f"{self.label} is {actual}, but {wanted} is needed here. {advice}")
         return self
 
-    def with_note(self, text: str, names: Iterable[str] | None = None, *, warning: bool = False) -> "Checkpoint":
+    def with_note(
+        self, text: str, names: Iterable[str] | None = None, *, warning: bool = False, headline: bool = False
+    ) -> "Checkpoint":
         """Add a line to the summary, unless the list of names is empty."""
         listed = tuple(names or ())
         if names is not None and not listed:
             return self
-        return replace(self, notes=(*self.notes, Note(text, listed, warning)))
+        return replace(self, notes=(*self.notes, Note(text, listed, warning, headline=headline)))
 
     def with_warning(self, text: str, names: Iterable[str] | None = None) -> "Checkpoint":
         return self.with_note(text, names, warning=True)
 
-    def with_headline(self, text: str, names: Iterable[str] = ()) -> "Checkpoint":
-        return replace(self, notes=(*self.notes, Note(text, tuple(names), headline=True)))
+    def with_headline(self, text: str, names: Iterable[str] | None = None) -> "Checkpoint":
+        return self.with_note(text, names, headline=True)
 
     def with_renaming(self, text: str, pairs: Iterable[tuple[str, str]]) -> "Checkpoint":
         """Note that tensors have new names, by which the ledger finds the rules that name them later."""

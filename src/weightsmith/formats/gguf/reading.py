@@ -46,7 +46,8 @@ def read_model(request: Request) -> Checkpoint:
     if not model.files.tokenizer:
         files = files.with_files(restore_tokenizer(metadata))
         if TOKENIZER not in files:
-            model = model.with_warning(f"the tokenizer of {model.name} could not be rebuilt; give one with --config")
+            text = f"the tokenizer of {model.name} could not be rebuilt; give one with `weightsmith convert --config`"
+            model = model.with_warning(text)
     return replace(model, files=files.with_files(model.files))
 
 

@@ -67,7 +67,7 @@ def keep_scheme(result: Checkpoint) -> Checkpoint:
         kept.with_note(
             f"quantised again as in {stored.name}, with {least:.0%} of the update surviving or more", encoded
         )
-        .with_note(f"left in 16 bits, since at most {most:.0%} of the update would survive quantising", lost)
+        .with_headline(f"left in 16 bits, since at most {most:.0%} of the update would survive quantising", lost)
         .with_note(
             "scales of layers that are now in 16 bits, so dropped", (name for name in unused if name not in tensors)
         )

@@ -16,6 +16,11 @@ from weightsmith.tensors.tensor import Tensor
 
 
 def make(base: Checkpoint, target: Checkpoint, chunk_elements: int = CHUNK) -> Checkpoint:
+    if target.format == "gguf":
+        raise WeightsmithError(
+            f"An exact delta restores a folder, and {target.label} is a GGUF file. Make the delta from the model that "
+            "it was converted from, or give `format='additive'`."
+        )
     references = dict(_match_base_tensors(base, target))
     if not references:
         raise WeightsmithError(f"{target.label} shares no tensor with {base.label}. Was it tuned from another model?")

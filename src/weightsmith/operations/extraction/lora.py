@@ -67,7 +67,7 @@ def extract_adapter(tuned: Checkpoint, base: Checkpoint, rank: int, exclude: Seq
         .with_note("saved whole", lora.whole)
         .with_note("unchanged, so left out", unchanged)
         .with_note("excluded, so left out", sorted(excluded))
-        .with_note(
+        .with_headline(
             "these have other rows than the base's, so resize its embeddings before PEFT loads the adapter", resized
         )
     )
