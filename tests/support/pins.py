@@ -244,7 +244,7 @@ def describe_record(record):
     kept = {key: record[key] for key in ("format_version", "kind", "metadata")}
     if "hashes" in kept["metadata"]:  # long, and of no use to a reader of the pins
         kept["metadata"]["hashes"]["tensors"] = _hash_json(kept["metadata"]["hashes"]["tensors"])
-    return kept | {"files": sorted(record["files"]), "history": strip(record["history"])}
+    return kept | {"files": sorted(set(record["files"]) - {CARD}), "history": strip(record["history"])}
 
 
 def find_breaks(pinned, actual, where=""):

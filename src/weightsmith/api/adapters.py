@@ -57,10 +57,8 @@ def merge_adapter(
 def _choose_base(adapters: Sequence[Checkpoint], own_base: Checkpoint | None) -> Checkpoint:
     if own_base and CONFIG in own_base.files:
         return own_base
-    if model := open_named_base(adapters, to_checkpoint):
+    if model := open_named_base(adapters, to_checkpoint) or own_base:
         return model
-    if own_base:
-        return own_base.with_warning(f"{own_base.name} has no {CONFIG}; give --config with the model that was trained")
     raise WeightsmithError("The adapter names no base. Give the model with `base`.")
 
 

@@ -129,7 +129,7 @@ def _note_folder(checkpoint: Checkpoint, output_name: str) -> Checkpoint:
     if checkpoint.kind is Kind.WEIGHTS and CONFIG not in checkpoint.files:
         checkpoint = checkpoint.with_warning(
             f"the inputs gave no {CONFIG}, which transformers needs; give their folders, not single files, "
-            "or add one with `weightsmith convert --config MODEL`"
+            "or supply one with --config MODEL"
         )
     if output_name.lower().endswith(_OTHER_FILE_SUFFIXES):
         text = f"the output is a folder, whatever its name suggests; only {SINGLE_FILE_SUFFIX} and .gguf give one file"

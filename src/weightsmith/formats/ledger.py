@@ -45,7 +45,7 @@ def trace_ledger(result: Checkpoint) -> tuple[tuple[LedgerEntry, ...], tuple[Not
             entries[fate, files.get(fate, ()), tensors.get(fate, ())].append(origin.name)
             if fate.attention:
                 names = (*files.get(fate, ()), *tensors.get(fate, ()))
-                notes.append(Note(f"left out of {origin.name} ({fate.rule})", names, fate.warning))
+                notes.append(Note(f"left out of {origin.name} ({fate.rule})", names, fate.warning, headline=True))
     if copied := tuple(name for name in result.files if is_extra_weights(name) and name not in tracer.rules):
         notes.append(Note("weights beside the model, copied as they are", copied))
     ledger = (

@@ -41,15 +41,16 @@ def describe_for_hub(result: Checkpoint, is_quantised: bool) -> dict[str, Any]:
     is_merge = any(step.operation in _MERGES and len(step.inputs) > 1 for step in _list_steps(result))
     is_merge = is_merge or RECIPE in result.files
     if result.kind is Kind.ADAPTER:
-        relation = "adapter"
+        relation = {"base_model_relation": "adapter"}
     elif is_merge or len(bases) > 1:
-        relation = "merge"
+        relation = {"base_model_relation": "merge"}
+    elif all(step.operation in ("open", "convert") for step in _list_steps(result)):
+        relation = {"base_model_relation": "quantized"} if is_quantised else {}
     else:  # the Hub has no word for any other change
-        is_unchanged = all(step.operation in ("open", "convert") for step in _list_steps(result))
-        relation = "quantized" if is_quantised and is_unchanged else "finetune"
+        relation = {"base_model_relation": "finetune"}
     library = {Kind.WEIGHTS: "transformers", Kind.ADAPTER: "peft"}.get(result.kind)
     return {
-        **({"base_model": bases, "base_model_relation": relation} if bases else {}),
+        **({"base_model": bases, **relation} if bases else {}),
         **_describe_licences(list(dict.fromkeys(licence for credit in credits for licence in credit.licences))),
         **({"library_name": library} if library and result.format == "huggingface" else {}),
         "tags": [*(["merge"] if is_merge else []), "weightsmith"],

@@ -89,10 +89,11 @@ def load(
     constructors: Constructors | None = None,
     persistent: Callable[[Any], Any] | None = None,
     longest_inline: int = LONGEST_INLINE,
+    steps: limits.Limit = limits.PICKLE_STEPS,
 ) -> Any:
     """Load the pickle (protocols 2 to 5) at the file's position, which is left just past it."""
     try:
-        return _Machine(file, source, constructors or {}, persistent, longest_inline).run()
+        return _Machine(file, source, constructors or {}, persistent, longest_inline).run(steps)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         raise make_damage_error(source, f"its pickle makes no sense near byte {file.tell():,}") from None
 
@@ -129,12 +130,12 @@ class _Machine:
         self.memo: dict[int, Any] = {}
         self.loaded = 0
 
-    def run(self) -> Any:
+    def run(self, limit: limits.Limit) -> Any:
         stack, memo = self.stack, self.memo
         next_count = _RUNS_BETWEEN_COUNTS * _RUN
-        for step in range(limits.PICKLE_STEPS.most):
+        for step in range(limit.most):
             if step == next_count:
-                next_count = self.count_ahead(step) + _RUNS_BETWEEN_COUNTS * _RUN
+                next_count = self.count_ahead(step, limit) + _RUNS_BETWEEN_COUNTS * _RUN
             code = self.take(1)
             if code in _PUT_WIDTHS:
                 memo[self.count(_PUT_WIDTHS[code])] = stack[-1]
@@ -156,14 +157,14 @@ class _Machine:
                 return stack.pop()
             else:
                 self.build(code)
-        raise limits.PICKLE_STEPS.refusal(self.source.label)
+        raise limit.refusal(self.source.label)
 
-    def count_ahead(self, steps: int) -> int:
+    def count_ahead(self, steps: int, limit: limits.Limit) -> int:
         """Count the instructions of fixed length that come next, so that a huge list is refused without being built."""
         start = position = self.file.tell()
         while run := _compile_run().match(self.file.read(9 * _RUN)):
             steps, position = steps + _RUN, self.file.seek(position + run.end())
-            limits.PICKLE_STEPS.check(steps, self.source.label)
+            limit.check(steps, self.source.label)
         self.file.seek(start)
         return steps
 

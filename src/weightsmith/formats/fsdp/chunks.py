@@ -12,7 +12,7 @@ from weightsmith.formats.containers.state_dicts import take_state_dict
 from weightsmith.formats.fsdp.metadata import Chunk, Entry, read_metadata
 from weightsmith.formats.fsdp.pieces import join_pieces
 from weightsmith.formats.fsdp.safetensors_shards import read_pieces
-from weightsmith.formats.fsdp.saves import METADATA, Save
+from weightsmith.formats.fsdp.saves import CHUNK_FILE, METADATA, Save
 from weightsmith.formats.trainers import make_missing_error
 from weightsmith.kernels.dtypes import FLOAT32
 from weightsmith.storage.source import Bytes, Source
@@ -45,7 +45,7 @@ def _read_entries(save: Save) -> tuple[dict[str, Entry], str]:
             "`cp *` leaves it behind; and it is written last, so a save that was cut off has none."
         )
     if -1 in ranks:
-        return read_metadata(save.source(".metadata")), "The save is damaged; use another."
+        return read_metadata(save.source(".metadata"), len(save.match(CHUNK_FILE))), "The save is damaged; use another."
     if missing := [f"__{rank}.metadata" for rank in range(max(ranks)) if rank not in ranks]:
         raise make_missing_error(save.label, missing)
     entries: dict[str, Entry] = {}

@@ -11,6 +11,8 @@ from weightsmith.storage.reader import open_reader
 from weightsmith.storage.source import Source
 from weightsmith.tensors.boxes import Shape
 
+STEPS_PER_CHUNK, STEPS_PER_FILE = 100, 500_000  # of the pickle; a chunk takes about 70
+
 
 class Chunk(NamedTuple):
     offsets: Shape
@@ -28,8 +30,11 @@ class Entry:
     chunks: list[Chunk] = field(default_factory=list)
 
 
-def read_metadata(source: Source) -> dict[str, Entry]:
-    metadata = pickles.load(open_reader(source), source, {"torch.Size": lambda sizes: sizes})
+def read_metadata(source: Source, files: int = 1) -> dict[str, Entry]:
+    """Read the description of that many files of chunks. It grows with the job, and so does its limit."""
+    steps = min(max(limits.PICKLE_STEPS.most, files * STEPS_PER_FILE), limits.CHUNKS.most * STEPS_PER_CHUNK)
+    limit = limits.PICKLE_STEPS._replace(most=steps)
+    metadata = pickles.load(open_reader(source), source, {"torch.Size": lambda sizes: sizes}, steps=limit)
     try:
         return _list_entries(metadata.state, source)
     except (LookupError, TypeError, ValueError, AttributeError):

@@ -75,11 +75,7 @@ class Save:
         # Trainer saves the tokenizer that it trained with, but no config.
         request = replace(self.request, fills_gaps=self.request.fills_gaps or CONFIG not in folder.names)
         model = assemble_save(request, self.weights, state, bool(is_inside))
-        if holds_adapter(model.tensors) or model.kind is Kind.ADAPTER:
-            return model
-        if CONFIG not in model.files:
-            return model.with_warning(f"{model.name} has no {CONFIG}; give --config with the model that was trained")
-        return with_rows_stated(model)
+        return model if holds_adapter(model.tensors) or model.kind is Kind.ADAPTER else with_rows_stated(model)
 
 
 def find_save(request: Request) -> Save:

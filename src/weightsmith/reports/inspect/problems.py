@@ -7,7 +7,7 @@ from contextlib import suppress
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError, abridge, pluralise
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
-from weightsmith.history import list_origins
+from weightsmith.history import TRAINERS_FORMATS, list_origins
 from weightsmith.naming.completeness import Finding, list_findings, needs_head
 from weightsmith.naming.matching import without_wrappers
 from weightsmith.naming.prefixes import without_prefix
@@ -53,7 +53,7 @@ def _check_files(stored: Checkpoint) -> Iterator[str]:
         if name.endswith(".json") and json.detect_encoding(file.head(4)) != "utf-8":
             yield f"{name} is not plain UTF-8, so transformers rejects it. `weightsmith convert` writes a clean copy."
     origin = list_origins(stored.history)[0]
-    if origin.format != "huggingface" or not (folder := origin.path) or folder.is_file():
+    if origin.format not in ("huggingface", *TRAINERS_FORMATS) or not (folder := origin.path) or folder.is_file():
         return
     if stored.kind is Kind.ADAPTER and ADAPTER_CONFIG not in stored.files:
         yield f"There is no {ADAPTER_CONFIG}, so the adapter's scale is unknown. Copy it from the training run."
@@ -61,6 +61,8 @@ def _check_files(stored: Checkpoint) -> Iterator[str]:
         return
     if CONFIG not in stored.files:
         yield f"There is no {CONFIG}, so transformers cannot load it. `weightsmith convert --config MODEL` adds one."
+    if origin.format in TRAINERS_FORMATS:  # no loader takes it as it is
+        return
     if (folder / ADAPTER_CONFIG).exists():
         yield f"{ADAPTER_CONFIG} lies beside the weights, so transformers applies that adapter on top of them."
     if wrapped := sorted(stored.tensors.keys() - _list_unwrapped(stored)):
