@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -146,8 +147,14 @@ def test_help_imports_nothing_heavy():
     assert "typer" in loaded and not {"numpy", "numba", "torch", "huggingface_hub"} & set(loaded)
 
 
-@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
+def test_the_table_of_commands_is_up_to_date():
+    generate = runpy.run_path(str(ROOT / "scripts/generate_commands.py"))["generate"]
+    assert (ROOT / "docs/commands.md").read_text("utf-8") == generate(), "run scripts/generate_commands.py"
+
+
+@pytest.mark.parametrize("page", ROOT.glob("*.md"), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
+    """Those inside docs/ are checked as the site is built."""
     for target, _, anchor in (
         link.partition("#") for link in re.findall(r"\]\((?!http)([^)\s]+)\)", page.read_text("utf-8"))
     ):

@@ -89,11 +89,11 @@ def load(
     constructors: Constructors | None = None,
     persistent: Callable[[Any], Any] | None = None,
     longest_inline: int = LONGEST_INLINE,
-    steps: limits.Limit = limits.PICKLE_STEPS,
+    steps: limits.Limit | None = None,
 ) -> Any:
     """Load the pickle (protocols 2 to 5) at the file's position, which is left just past it."""
     try:
-        return _Machine(file, source, constructors or {}, persistent, longest_inline).run(steps)
+        return _Machine(file, source, constructors or {}, persistent, longest_inline).run(steps or limits.PICKLE_STEPS)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         raise make_damage_error(source, f"its pickle makes no sense near byte {file.tell():,}") from None
 
