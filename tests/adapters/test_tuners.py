@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -15,7 +16,7 @@ import weightsmith as ws
 from support.adapters import TOLERANCE, adapted, outputs, relative_error
 from support.architectures import saved
 from support.cli import refused, succeeds
-from support.models import edit_json, load_model, read_tensors, write_llama, write_tensors
+from support.models import HEAD, edit_json, load_model, read_tensors, write_llama, write_tensors
 from support.tuners import configure
 from weightsmith.api.model import to_checkpoint
 from weightsmith.operations.adapters.peft.tuners import TUNERS, list_unknown_options
@@ -78,6 +79,56 @@ def test_any_box_can_be_read_in_another_process_and_a_misshapen_tensor_is_refuse
 def test_options_that_the_files_do_not_determine_are_refused(name, changes, message):
     train(name, **changes)
     assert message in refused(*MERGE)
+
+
+def save_state_dict(model, keep=lambda name: True):
+    model.peft_config["default"].save_pretrained("save")
+    torch.save({name: tensor for name, tensor in model.state_dict().items() if keep(name)}, "save/pytorch_model.bin")
+
+
+@pytest.mark.parametrize("name", ["ADALORA", "OFT", "TINYLORA", "LN_TUNING"])
+def test_a_whole_state_dict_is_its_own_base(name):
+    write_llama("base")
+    is_adalora = name == "ADALORA"
+    config = peft.AdaLoraConfig(total_step=9, target_modules=TARGETS) if is_adalora else configure(name, TARGETS)
+    save_state_dict(model := adapted(load_model("base"), config))
+    Path("base").rename("moved")
+    succeeds("merge-adapter", "save", "--config", "moved", "-o", "out")
+    assert relative_error(outputs(load_model("out")), outputs(model), outputs(load_model("moved"))) < TOLERANCE
+    other = write_llama("other", seed=1)
+    assert "only the adapter was taken" in succeeds("merge-adapter", "save", "--base", "other", "-o", "out2").err
+    assert torch.equal(read_tensors("out2")[HEAD], other[HEAD])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("TINYLORA", "no layer that uses it"), ("PVERA", "lacks pvera_A"), ("SHIRA", "lacks shira_indices")],
+)
+def test_a_save_of_only_the_trained_parameters_is_refused_if_the_update_needs_more(name, message):
+    """The saved head alone would make the result differ from the base."""
+    model = train(name, modules_to_save=["lm_head"])
+    save_state_dict(model, {key for key, value in model.named_parameters() if value.requires_grad}.__contains__)
+    assert message in refused("merge-adapter", "save", "--base", "base")
+
+
+def test_a_second_adapter_in_a_state_dict_is_not_taken_for_a_part_of_the_base():
+    model = train("OFT")
+    model.add_adapter("second", configure("OFT", ["k_proj"]))
+    save_state_dict(model)
+    assert "several adapters" in refused("merge-adapter", "save", "--config", "base")
+
+
+def test_alpha_is_not_asked_for_where_it_would_not_help():
+    save_state_dict(train("OFT"))
+    Path("save/adapter_config.json").unlink()
+    assert "--alpha" not in refused("merge-adapter", "save", "--config", "base")
+
+
+@pytest.mark.parametrize("name", ["OFT", "MISS", "PVERA", "HIRA"])
+def test_an_untrained_adapter_is_called_that(name):
+    write_llama("base")
+    peft.get_peft_model(load_model("base"), configure(name, TARGETS)).save_pretrained("adapter")
+    assert "saved before training" in refused(*MERGE)
 
 
 def test_a_type_that_depends_on_a_solver_is_refused():

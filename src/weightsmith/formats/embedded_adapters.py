@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,13 +31,17 @@ def separate_adapter(save: Checkpoint, alpha: float | None) -> Separated:
         raise WeightsmithError(f"`alpha` is a positive number, not {alpha:g}.")
     if alpha and (stated := _read_verls_alpha(save)) not in (None, alpha):
         raise _make_alpha_error(save, stated)
-    is_ordinary = save.kind is Kind.ADAPTER and ADAPTER_CONFIG in save.files
+    # PEFT's own files do not name the adapter.
+    is_state_dict = peft.holds_base(save.tensors) and bool(peft.list_adapter_names(save.tensors))
+    is_ordinary = save.kind is Kind.ADAPTER and ADAPTER_CONFIG in save.files and not is_state_dict
     if is_ordinary or save.format != "huggingface" or not peft.holds_adapter(save.tensors):
         return Separated(_with_alpha(save.expect(Kind.ADAPTER), alpha))
     save = _without_outer_prefix(save)
     own = {name: tensor for name, tensor in save.tensors.items() if peft.is_adapter_tensor(name)}
     has_base = peft.holds_base(save.tensors)
     adapter = replace(save, kind=Kind.ADAPTER, tensors=own if has_base else save.tensors)
+    if ADAPTER_CONFIG not in save.files and not any(map(LORA_TENSOR.fullmatch, own)):
+        raise _make_config_error(save)
     if ADAPTER_CONFIG not in save.files and (alpha := alpha or _read_verls_alpha(save)) is None:
         raise WeightsmithError(
             f"{save.label} has no {ADAPTER_CONFIG}, and no other file stores LoRA's alpha, which gives the scale of "
@@ -47,10 +51,21 @@ def separate_adapter(save: Checkpoint, alpha: float | None) -> Separated:
     if not has_base:
         return Separated(adapter)
     names = {name: FROZEN.sub("", name.removeprefix(ROOT)) for name in save.tensors if name not in own}
+    _check_no_other_adapter(save.label, names)
     files = save.files.without([ADAPTER_CONFIG, VERL_SETTINGS])
     base = replace(save, kind=Kind.WEIGHTS, tensors={name: save.tensors[name] for name in names}, files=files)
     base = with_rows_stated(rename_tensors(base, names, f"the base in {save.name}, taken out of the adapter's layers"))
     return Separated(adapter, base, frozenset(new for old, new in names.items() if FROZEN.search(old)))
+
+
+def _check_no_other_adapter(label: str, frozen: Collection[str]) -> None:
+    """Refuse what else lies in an adapted layer. Only in LoRA's names can any adapter but "default" be recognised."""
+    layers = tuple(dict.fromkeys(name.partition(".base_layer.")[0] + "." for name in frozen if ".base_layer." in name))
+    if others := [name for name in frozen if ".base_layer." not in name and name.startswith(layers)]:
+        raise WeightsmithError(
+            f"{label} seems to hold several adapters, such as the one with {others[0]}. "
+            "Save each with PEFT's save_pretrained, which gives it a folder of its own."
+        )
 
 
 def as_peft_saves_it(adapter: Checkpoint, alpha: float | None = None) -> Checkpoint:
@@ -116,6 +131,13 @@ def _make_alpha_error(adapter: Checkpoint, stated: object) -> WeightsmithError:
     )
 
 
+def _make_config_error(adapter: Checkpoint) -> WeightsmithError:
+    return WeightsmithError(
+        f"{adapter.label} has no {ADAPTER_CONFIG}, and its tensors are not just those of a plain LoRA, so alpha "
+        f"is not enough. Put the training run's {ADAPTER_CONFIG} in its folder."
+    )
+
+
 def _describe_lora(adapter: Checkpoint, alpha: float | None) -> Mapping[str, Any]:
     """Write the config from the tensors, which tell everything but the scale."""
     tensors = {name.removeprefix(ROOT): tensor for name, tensor in adapter.tensors.items()}
@@ -126,10 +148,7 @@ def _describe_lora(adapter: Checkpoint, alpha: float | None) -> Mapping[str, Any
     is_other_type |= any(match["part"] == "lora_E" for match in parts.values())
     has_experts = any(_FUSED_EXPERTS.search(module) for module in downs)  # whose ranks and order no shape tells
     if not downs or not all(downs.values()) or is_other_type or has_experts:
-        raise WeightsmithError(
-            f"{adapter.label} has no {ADAPTER_CONFIG}, and its tensors are not just those of a plain LoRA, so alpha "
-            f"is not enough. Put the training run's {ADAPTER_CONFIG} in its folder."
-        )
+        raise _make_config_error(adapter)
     saved = [name.partition(".modules_to_save.")[0] for name in copies]
     if not peft.list_adapter_names(tensors):  # in PEFT's files, nothing marks them
         saved = [name.rpartition(".")[0] for name in tensors if name.endswith(".weight") and name not in parts]

@@ -8,6 +8,7 @@ from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.formats.quantised.mlx import has_own_layouts, undo_layouts
 from weightsmith.naming.experts import find_orientations, fuse_experts
+from weightsmith.naming.peft import ROOT
 from weightsmith.naming.structure import Structure
 from weightsmith.operations.adapters import peft
 from weightsmith.operations.adapters.dialects import AdapterOptions
@@ -15,7 +16,6 @@ from weightsmith.operations.adapters.edits import Patch
 from weightsmith.operations.adapters.partial_updates import PartialUpdates
 from weightsmith.operations.adapters.peft import as_trained
 from weightsmith.operations.adapters.peft.config import PeftConfig
-from weightsmith.operations.adapters.peft.keys import ROOT
 from weightsmith.tensors.products import swap_last_axes
 from weightsmith.tensors.tensor import Tensor
 

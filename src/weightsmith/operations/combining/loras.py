@@ -7,11 +7,12 @@ from typing import NamedTuple
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.layers import is_numbered
+from weightsmith.naming.peft import ROOT
 from weightsmith.operations.adapters.dialects import RANK_MAJOR
 from weightsmith.operations.adapters.peft.adapted_layer import MisfitError
 from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.operations.adapters.peft.heads import USUAL_HEADS
-from weightsmith.operations.adapters.peft.keys import ROOT, Keys
+from weightsmith.operations.adapters.peft.keys import Keys
 from weightsmith.operations.adapters.peft.target_parameters import list_target_parameters
 from weightsmith.operations.adapters.peft.tuners import compute_lora_scale
 from weightsmith.operations.adapters.peft.unsloth import choose_expert_layout

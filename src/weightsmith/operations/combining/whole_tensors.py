@@ -10,8 +10,9 @@ from fractions import Fraction
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.naming.peft import ROOT
 from weightsmith.naming.roles import find_roles
-from weightsmith.operations.adapters.peft.keys import ROOT, TOKEN_ROWS
+from weightsmith.operations.adapters.peft.keys import TOKEN_ROWS
 from weightsmith.operations.combining.loras import MERGE_INSTEAD, Lora
 from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.sums import sum_weighted, to_fraction

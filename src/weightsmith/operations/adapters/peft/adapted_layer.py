@@ -10,7 +10,7 @@ import numpy as np
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import Array
 from weightsmith.operations.adapters.edits import Edit
-from weightsmith.operations.adapters.peft.config import PeftConfig
+from weightsmith.operations.adapters.peft.config import SAVE_WITH_PEFT, PeftConfig
 from weightsmith.tensors.boxes import Shape
 from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.formulas import GeneratedRows
@@ -33,6 +33,7 @@ class Shared(NamedTuple):
     shapes: Callable[[], Mapping[str, Shape]]  # of every adapted layer
     order: Callable[[], list[str]]  # in which PEFT met those layers
     made: dict[str, Any]  # by a tuner, once for all layers
+    taken: set[str]  # the names of the tensors that some layer has used
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,8 +110,10 @@ class PeftLayer:
         raise MisfitError(f"{part} is {list(tensor.shape)}, and the weight is {list(self.weight.start.shape)}")
 
     def take_shared(self, name: str, *shapes: tuple[int | None, ...]) -> Tensor:
-        if name in self.shared.tensors:
-            self.parts[name] = self.shared.tensors[name]
+        if name not in self.shared.tensors:
+            raise WeightsmithError(f"The adapter beside {self.config.label} lacks {name}. {SAVE_WITH_PEFT}")
+        self.parts[name] = self.shared.tensors[name]
+        self.shared.taken.add(name)
         return self.take(name, *shapes)
 
     def take_indices(self, part: str, limit: int, *shapes: tuple[int | None, ...]) -> Indices:

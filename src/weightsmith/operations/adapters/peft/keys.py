@@ -6,13 +6,18 @@ from collections.abc import Collection
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, pluralise
+from weightsmith.naming.peft import ROOT
 from weightsmith.tensors.tensor import Tensor
 
-ROOT = "base_model.model."
 TOKEN_ROWS = "trainable_tokens_delta"
 
-_START_AT_ZERO = ("lora_E", "lora_B", "lora_embedding_A", "vera_lambda_b")
-_ROOT = re.compile(r"^(base_model\.model\.)+")
+# While the first of these that a layer has is zero, so is the layer's update.
+_START_AT_ZERO = (
+    *("lora_E", "lora_B", "lora_embedding_A", "vera_lambda_b", "pvera_lambda_b", "randlora_lambda", "delora_B"),
+    *("peanut_B", "hira_B", "hira_embedding_A", "beft_bias", "oft_R", "oft_embedding_R", "miss_block", "c3a_kernel"),
+    *("shira_weight", "paca_delta", "fourierft_spectrum", "waveft_spectrum"),
+)
+_ROOT = re.compile(rf"^({re.escape(ROOT)})+")
 _SHARED = re.compile(
     r"base_model\.(?:.*\.)?(?P<name>(?:p?vera|randlora)_[AB]|vblora_vector_bank|unilora_theta_d"
     r"|tinylora_v\.\d+|frod_(?:V|s_indices|s_size)\.\w+)(\.\w+)?"

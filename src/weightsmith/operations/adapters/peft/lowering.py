@@ -14,7 +14,7 @@ from weightsmith.operations.adapters.dialects import GROUPED_BY_EXPERT, AdapterO
 from weightsmith.operations.adapters.edits import Patch, make_zero_alpha_warning
 from weightsmith.operations.adapters.peft import tuners
 from weightsmith.operations.adapters.peft.adapted_layer import MisfitError, PeftLayer, Shared
-from weightsmith.operations.adapters.peft.config import MERGE_WITH_PEFT, PeftConfig
+from weightsmith.operations.adapters.peft.config import MERGE_WITH_PEFT, SAVE_WITH_PEFT, PeftConfig
 from weightsmith.operations.adapters.peft.heads import USUAL_HEADS
 from weightsmith.operations.adapters.peft.keys import Keys
 from weightsmith.operations.adapters.peft.scaled_embeddings import find_omitted_scale, scales_embedding
@@ -48,7 +48,7 @@ class _Lowering:
         if "unilora_theta_d" in self.keys.shared and not self.config.flag("save_indices"):
             self.keys.layers.update({module: {0: {}} for module in list_targeted_modules(self.config, base)})
         self.target = Target(adapter, base, self.config, self.keys, options.rename)
-        self.shared = Shared(self.keys.shared, cache(self.measure_layers), cache(self.order_layers), {})
+        self.shared = Shared(self.keys.shared, cache(self.measure_layers), cache(self.order_layers), {}, set())
         self.expert_layout = options.expert_layout
         self.unused: set[Tensor] = set()
         self.warnings: dict[str, list[str]] = {}  # the layers that each is about
@@ -74,6 +74,8 @@ class _Lowering:
                 raise target.make_misfit_error(f"does not fit in {pluralise(len(problems), 'place')}", problems, "\n  ")
         if self.config.values.get("trainable_token_indices") and not keys.token_rows:
             raise WeightsmithError(f"{self.config.label} lists trainable tokens, and the adapter has no rows for them.")
+        if idle := sorted(keys.shared.keys() - self.shared.taken):
+            raise WeightsmithError(f"{keys.label} has {abridge(idle)}, but no layer that uses it. {SAVE_WITH_PEFT}")
         patch = target.patch()
         return replace(patch, notes=(*patch.notes, *self.notes, *self.note_layers(), *self.check_updates()))
 
@@ -92,10 +94,10 @@ class _Lowering:
             return
         if not (keys.copies or keys.token_rows):
             raise WeightsmithError(
-                f"Nothing would change: the factors of {keys.label} that start at zero, such as lora_B, are all still "
-                "zero. It was saved before training, or its layers got no gradients."
+                f"Nothing would change: the tensors of {keys.label} that start at zero, as LoRA's lora_B does, are all "
+                "still zero. It was saved before training, or its layers got no gradients."
             )
-        yield Note(f"the low-rank updates of {name} are all zero, so only its saved modules were trained", warning=True)
+        yield Note(f"the updates of {name} are all zero, so only its saved modules were trained", warning=True)
 
     def overwrite(self, name: str) -> None:
         self.target.replace(name, self.keys.overwritten[name], with_ties=True)

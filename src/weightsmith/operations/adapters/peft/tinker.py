@@ -6,12 +6,12 @@ from dataclasses import replace
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
 from weightsmith.history import Note
+from weightsmith.naming.peft import ROOT
 from weightsmith.naming.structure import Structure
 from weightsmith.operations.adapters.edits import Patch
 from weightsmith.operations.adapters.partial_updates import PartialUpdates
 from weightsmith.operations.adapters.peft.adapted_layer import MisfitError
 from weightsmith.operations.adapters.peft.config import PeftConfig
-from weightsmith.operations.adapters.peft.keys import ROOT
 from weightsmith.operations.adapters.peft.tuners import compute_lora_scale
 from weightsmith.tensors.tensor import Tensor
 

@@ -46,6 +46,8 @@ def adalora(layer: PeftLayer) -> None:
     down = layer.take("lora_A", (None, layer.shape[1]))
     values, up = layer.take("lora_E", (down.shape[0], 1)), layer.take("lora_B", (layer.shape[0], down.shape[0]))
     rank, alpha = layer.config.number("init_r", 12), layer.config.number("lora_alpha", 8)
+    if "ranknum" in layer.parts:  # a state dict repeats the starting rank
+        layer.unused.append(layer.take("ranknum", (1,)))
     layer.add((alpha if alpha > 0 else rank) / (rank + 1e-5), multiply(up, multiply_elements(down, values)))
 
 

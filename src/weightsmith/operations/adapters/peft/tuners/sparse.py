@@ -9,6 +9,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import Array
 from weightsmith.naming.experts import unstack
 from weightsmith.operations.adapters.peft.adapted_layer import Indices, PeftLayer, multiply
+from weightsmith.operations.adapters.peft.config import SAVE_WITH_PEFT
 from weightsmith.tensors.boxes import Shape
 from weightsmith.tensors.formulas import Place, derive_from_whole
 from weightsmith.tensors.statistics import Loaded
@@ -16,6 +17,8 @@ from weightsmith.tensors.statistics import Loaded
 
 def shira(layer: PeftLayer) -> None:
     values, (outputs, inputs) = layer.take("shira_weight", (None,)), layer.matrix.shape
+    if "shira_indices" not in layer.parts:  # they are in no state dict
+        raise WeightsmithError(f"The adapter beside {layer.config.label} lacks shira_indices. {SAVE_WITH_PEFT}")
     rows, columns = unstack(layer.take("shira_indices", (2, values.size)))
     label = f"shira_indices of {layer.name}"
     places = Indices(rows, outputs, label), Indices(columns, inputs, label)

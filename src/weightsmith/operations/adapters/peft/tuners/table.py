@@ -41,7 +41,7 @@ TUNERS = {
     ),
     "ADALORA": Tuner(
         low_rank.adalora,
-        "lora_A lora_B lora_E",
+        "lora_A lora_B lora_E ranknum",
         "r lora_alpha init_r target_r rank_pattern init_lora_weights tinit tfinal deltaT beta1 beta2 orth_reg_weight "
         "total_step",
     ),
