@@ -16,6 +16,7 @@ import weightsmith as ws
 from support.adapters import TOLERANCE, adapted, outputs, relative_error
 from support.architectures import saved
 from support.cli import refused, succeeds
+from support.gguf_models import write_family
 from support.models import HEAD, edit_json, load_model, read_tensors, write_llama, write_tensors
 from support.tuners import configure
 from weightsmith.api.model import to_checkpoint
@@ -129,6 +130,12 @@ def test_an_untrained_adapter_is_called_that(name):
     write_llama("base")
     peft.get_peft_model(load_model("base"), configure(name, TARGETS)).save_pretrained("adapter")
     assert "saved before training" in refused(*MERGE)
+
+
+def test_what_an_adapter_replaces_is_not_called_unused_in_gguf():
+    write_family("base", "llama")
+    train("LN_TUNING", model=load_model("base"))
+    assert "does not use" not in succeeds(*MERGE, "-o", "out.gguf").err
 
 
 def test_a_type_that_depends_on_a_solver_is_refused():

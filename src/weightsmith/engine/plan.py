@@ -98,7 +98,8 @@ def _plan_gguf(unencoded: Checkpoint, output_name: str, options: SaveOptions) ->
         importance = folder.file(entry)
     _check(unencoded, may_refuse=True)  # for shapes; GGUF has its own check for what is missing
     checkpoint, metadata, tensors = prepare_gguf(unencoded, output_name[: -len(GGUF_SUFFIX)], mix, importance)
-    ledger, notes = trace_ledger(checkpoint)
+    written = unencoded.tensors.keys() - {name for note in checkpoint.notes for name in note.names}
+    ledger, notes = trace_ledger(checkpoint, written)
     checkpoint = replace(checkpoint, notes=(*checkpoint.notes, *notes))
     record = {RECORD_KEY: json.dumps(build_record(checkpoint, ledger))}
     files, dtypes = lay_out_gguf(output_name, metadata | record, tensors, options.max_shard_size), Counter[str]()

@@ -31,9 +31,12 @@ class _Fate(NamedTuple):
 _UNEXPLAINED = _Fate(LEFT_OUT, "the result does not use them", True, True)
 
 
-def trace_ledger(result: Checkpoint) -> tuple[tuple[LedgerEntry, ...], tuple[Note, ...]]:
-    """Return the ledger, and notes on the entries that need attention and that no note of the result names."""
-    tracer = _Tracer(result)
+def trace_ledger(result: Checkpoint, former: Iterable[str] = ()) -> tuple[tuple[LedgerEntry, ...], tuple[Note, ...]]:
+    """Return the ledger, and notes on the entries that need attention and that no note of the result names.
+
+    `former` has the names of the result's tensors before its format gave them others.
+    """
+    tracer = _Tracer(result, former)
     for_tensors = _find_default_rules(result.history, lambda checks: checks.unused_tensors)
     for_files = _find_default_rules(result.history, lambda checks: checks.unused_files)
     entries: dict[tuple[_Fate, tuple[str, ...], tuple[str, ...]], list[str]] = defaultdict(list)
@@ -75,8 +78,8 @@ def _find_default_rules(
 
 
 class _Tracer:
-    def __init__(self, result: Checkpoint) -> None:
-        self.result = result
+    def __init__(self, result: Checkpoint, former: Iterable[str]) -> None:
+        self.result, self.names = result, {*result.tensors, *former}
         packed = (file for file in result.files.values() if isinstance(file, ComputedFile))
         written = [*result.tensors.values(), *(tensor for file in packed for _, tensor in file.tensors)]
         self.reached = _reach([tensor for tensor in written if tensor.computed], COMPUTED)
@@ -99,7 +102,7 @@ class _Tracer:
             rule = next((self.rules[known] for known in names if known in self.rules), None)
             if default and not rule:
                 yield name, _Fate(LEFT_OUT, default)
-            elif any(known in self.result.tensors for known in names):
+            elif any(known in self.names for known in names):
                 yield name, _Fate(TAKEN, rule)
             else:
                 yield name, _Fate(LEFT_OUT, rule) if rule else _UNEXPLAINED

@@ -33,7 +33,8 @@ def with_config_of_adapter(files: SortedFiles, folder: Folder, saved: WeightFile
     if len(names) != 1 or names == ["default"]:
         return files
     side_files, left_out, own = dict(files.side_files), dict(files.left_out), f"{names[0]}/{ADAPTER_CONFIG}"
-    if (own in left_out or "default" in list_adapter_names(saved.tensors)) and side_files.pop(ADAPTER_CONFIG, None):
+    if ADAPTER_CONFIG in side_files and (own in left_out or "default" in list_adapter_names(saved.tensors)):
+        del side_files[ADAPTER_CONFIG]
         left_out[ADAPTER_CONFIG] = OTHER_WEIGHTS
     if left_out.pop(own, None):
         side_files[ADAPTER_CONFIG] = folder.file(own)
