@@ -9,6 +9,7 @@ from support.adapters import TOLERANCE, adapted, lora, outputs, relative_error, 
 from support.architectures import saved
 from support.cli import refused, succeeds
 from support.models import (
+    EMBEDDING,
     QUERY,
     WORDS,
     edit_json,
@@ -170,3 +171,38 @@ def test_adapters_of_other_models_and_idle_jobs_are_refused():
         "a a --weight 1": "one finite weight",
     }.items():
         assert message in refused("combine-adapters", *arguments.split(), "-o", "out")
+
+
+def list_warnings(*names, weights=None):
+    report = ws.combine_adapters(*names, weights=weights).save("out", dry_run=True)
+    return " ".join(note.text for note in report.warnings)
+
+
+def test_a_subtracted_adapter_has_no_part_in_untrained_new_rows():
+    write_llama("base")
+    assert_same_as_merging(write_adapters([lora(["q_proj"])] * 2, ADDED), [2, -1], ADDED)
+
+
+def test_an_embedding_that_was_trained_by_hand_is_not_taken_for_untrained():
+    embedding = write_llama("base")[EMBEDDING]
+    for row in (6, 7):
+        write_lora(f"row{row}", {MODULE: (16, 16)}, extra={EMBEDDING: embedding.index_fill(0, torch.tensor(row), 1)})
+    assert "not the sum" in list_warnings("row6", weights=[0.5])
+    write_tokenizer("row6", added=ADDED), write_tokenizer("row7", added=ADDED)
+    assert "not the sum" in list_warnings("row6", "row7")
+    assert not list_warnings("row6", "row7", weights=[0.5, 0.5])
+
+
+def test_trained_new_rows_that_merging_would_treat_differently_get_a_warning():
+    write_llama("base")
+    write_adapters([lora(["q_proj"], **TOKENS), lora(["q_proj"], **TOKENS), lora(["q_proj"])], ADDED)
+    assert "which rows are new" in list_warnings("lora0", "lora1", weights=[2, -1])
+    assert "which rows are new" in list_warnings("lora0", "lora2")
+
+
+def test_trainable_tokens_beside_a_saved_head_get_a_warning():
+    write_llama("base", tied=True)
+    names = write_adapters(
+        [lora(["q_proj"], trainable_token_indices=[3]), lora(["q_proj"], modules_to_save=["lm_head"])]
+    )
+    assert "PEFT cannot load it" in list_warnings(*names)
