@@ -250,3 +250,25 @@ def test_a_notebook_shows_what_a_model_is_without_computing_it():
     page = ws.map(lambda *_: 1 / 0, "<b>", exclude=[EMBEDDING])._repr_html_()
     assert all(fact in page for fact in ("LlamaForCausalLM", "4,177 in float32", "map, from &lt;b&gt;", "q_proj"))
     assert "<script>" not in page and "&lt;script&gt;" in page
+
+
+def test_a_function_may_reuse_the_array_that_it_returns():
+    tensors, buffers = write_llama("reused"), {}
+
+    def double(name, array):
+        return np.multiply(array, 2, out=buffers.setdefault(array.shape, np.empty_like(array)))
+
+    ws.map(double, "reused").save("out", sync=False)
+    assert_same_tensors(read_tensors("out"), {name: 2 * tensor for name, tensor in tensors.items()})
+
+
+def test_slips_in_python_are_explained():
+    model = ws.from_tensors({"x": np.ones(2, np.float32)})
+    for message, call in {
+        r"put it after a \*": lambda: ws.register_method("slip", lambda name, base, *arrays: base),
+        r"Put a \* before a list": lambda: ws.map(lambda name, array: array, [model, model]),
+        "failed on x": lambda: ws.map(lambda name, array: (array, 1), model).state_dict(),
+        "not the module": lambda: ws.from_tensors(dict(model), config=torch.nn.Linear(1, 1)),
+    }.items():
+        with pytest.raises(ws.WeightsmithError, match=message):
+            call()

@@ -25,8 +25,8 @@ def map(function: Callable[..., Any], *models: ModelLike, exclude: Sequence[str]
     The first model gives the side files, the dtypes, and the values of the tensors that match a glob in `exclude`.
     The function may be called more than once for a name, and must then give the same values.
     """
-    if not (callable(function) and models):
-        raise WeightsmithError("map takes a function, and then at least one model.")
+    if not (callable(function) and models) or any(isinstance(model, list | tuple) for model in models):
+        raise WeightsmithError("map takes a function, and then each model as an argument. Put a * before a list.")
     return to_model(map_tensors(UserFunction(function), [to_checkpoint(model) for model in models], as_list(exclude)))
 
 
@@ -36,6 +36,8 @@ def from_tensors(tensors: Mapping[str, Any], *, config: Any = None) -> Model:
     `config` is a model to take the config and tokenizer from; or a config of transformers or PEFT, or a dict of one.
     With PEFT's, the result is an adapter.
     """
+    if hasattr(config, "named_parameters"):
+        raise WeightsmithError("`config` takes a module's config or the folder that it came from, not the module.")
     settings = config.to_dict() if hasattr(config, "to_dict") else config
     if settings is None or (isinstance(settings, Mapping) and not isinstance(settings, Model)):
         result = normalise_checkpoint(read_arrays(tensors, settings))

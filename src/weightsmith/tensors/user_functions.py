@@ -63,11 +63,13 @@ class UserCall(Statistic[Array]):
         try:
             with _one_at_a_time:
                 returned = self.user.function(self.name, *arrays, **keywords)
+                del arrays, keywords  # to make room for the copy
+                result = to_array(returned).copy()  # the function may use the same buffer in its next call
         except Exception as error:
             raise WeightsmithError(
                 f"{self.user.name} failed on {self.name}: {type(error).__name__}: {error}"
             ) from error
-        result, shape = to_array(returned), self.tensors[0].shape
+        shape = self.tensors[0].shape
         if result.shape != shape or not np.can_cast(result.dtype, np.float64):
             found = "None" if returned is None else f"{result.dtype} {list(result.shape)}"
             raise WeightsmithError(

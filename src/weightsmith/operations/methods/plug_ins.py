@@ -42,7 +42,7 @@ def register_method(name: str, function: Callable[..., Any], per_model: Collecti
 def _check_positional(user: UserFunction, name: str) -> None:
     """Refuse a parameter that lacks the `*` before it, since it would be given a model's array instead."""
     for key, one in inspect.signature(user.function).parameters.items():
-        if one.kind is one.POSITIONAL_OR_KEYWORD and one.default is not one.empty:
+        if one.kind is one.POSITIONAL_OR_KEYWORD and (one.default is not one.empty or key in ("base", "weight")):
             raise WeightsmithError(f"To make {key} a parameter of {name}, put it after a * among the arguments.")
 
 
