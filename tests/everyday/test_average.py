@@ -136,9 +136,23 @@ def test_refusals(arguments, message):
         (["org/m/checkpoint-20@dev", "org/m/checkpoint-3@dev"], [20, 3]),
         (["r/global_step_20/actor", "r/global_step_3/actor"], [20, 3]),
         (["base+r/checkpoint-20", "base+r/checkpoint-3"], [20, 3]),
+        (["./r/checkpoint-20/", "r/checkpoint-3"], [20, 3]),
+        (["r/step-20.safetensors", "r/step-3.safetensors"], [20, 3]),
         (["a/checkpoint-20", "b/checkpoint-3"], None),
         (["misstep-2", "misstep-1"], None),
     ],
 )
 def test_only_checkpoints_of_one_run_are_sorted(locations, steps):
     assert read_steps(locations) == steps
+
+
+def test_an_order_that_the_shell_made_of_other_names_gets_a_warning():
+    for number in (9, 10, 11):
+        write_llama(f"epoch_{number}", number)
+    for order, count in {(10, 11, 9): 1, (9, 10, 11): 0}.items():
+        assert len(ws.average(*(f"epoch_{n}" for n in order), last=2).save("out", dry_run=True).warnings) == count
+
+
+def test_layers_that_only_the_first_model_has_get_a_warning():
+    write_llama("deep", layers=3), write_llama("shallow", 1)
+    assert "lack the last layers of deep" in succeeds("average", "deep", "shallow", "-o", "out", "--dry-run").err

@@ -7,7 +7,7 @@ from operator import index
 from weightsmith.api.arithmetic import as_list
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_coefficient, to_model
 from weightsmith.errors import WeightsmithError
-from weightsmith.formats.runs import list_checkpoints, read_steps
+from weightsmith.formats.runs import is_sorted_as_text, list_checkpoints, read_steps
 from weightsmith.operations import averaging
 from weightsmith.operations.arithmetic.linear import Term
 
@@ -41,6 +41,10 @@ def average(
     ordered = [terms[-1], *terms[:-1]] if is_series else terms
     result = averaging.average(ordered, as_list(exclude))
     result = result.with_note("averaged", (f"{float(share):.3g} of {model.name}" for share, model in terms))
+    if (last or ema) and not steps and is_sorted_as_text(located):
+        result = result.with_warning(
+            "the models count as oldest to latest in the order given, which is not that of the numbers in their names"
+        )
     if ema and shares[0] > 0.5 and len(shares) > 2:
         result = result.with_warning(
             f"the oldest checkpoint makes {float(shares[0]):.0%} of the result, since --ema is the decay from one "

@@ -10,7 +10,7 @@ from weightsmith.storage.locate import BUCKET_SCHEME, locate
 
 _STEP = r"(?:checkpoint|(?:global_)?step)[-_]?(?P<step>\d{1,18})"
 _IN_A_RUN = re.compile(rf"(?P<folder>{_STEP})/.*", re.DOTALL)
-_IN_A_LOCATION = re.compile(rf"(?P<before>(.*[/\\+])?){_STEP}[/\\]?(?P<after>([/\\#@].*)?)", re.DOTALL)
+_IN_A_LOCATION = re.compile(rf"(?P<before>(.*[/\\+])?){_STEP}(?P<after>([/\\#@]|\.[a-z]).*|)", re.DOTALL)
 
 
 def list_checkpoints(run: str) -> list[str]:
@@ -35,6 +35,12 @@ def _join(location: str, folder: str) -> str:
 
 def read_steps(locations: Sequence[str]) -> list[int] | None:
     """Return each location's step, if they differ in nothing else, and so are checkpoints of one run."""
-    matches = [match for match in map(_IN_A_LOCATION.fullmatch, locations) if match]
+    matches = [match for match in map(_IN_A_LOCATION.fullmatch, map(os.path.normpath, locations)) if match]
     is_one_run = len(matches) == len(locations) and len({match.group("before", "after") for match in matches}) == 1
     return [int(match["step"]) for match in matches] if is_one_run else None
+
+
+def is_sorted_as_text(locations: Sequence[str]) -> bool:
+    """Tell a list that a shell has sorted, and in which that put 10 before 9."""
+    padded = [re.sub(r"\d+", lambda number: number[0].zfill(20), location) for location in locations]
+    return list(locations) == sorted(locations) and padded != sorted(padded)
