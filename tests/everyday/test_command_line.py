@@ -51,6 +51,7 @@ def test_a_merge_without_a_recipe_saves_the_recipe_that_it_stands_for(line, reci
         ("a b --method tise", "Did you mean ties?"),
         ("a b --method ties", "ties needs --base"),
         ("a b --method slerp", "--param t=VALUE"),
+        ("a b --method linear --base base", "linear uses no base"),
         ("a b --method ties --base base --param densty=0.5", "Did you mean density?"),
         ("a b --method ties --base base --param density=half", "expected a number"),
         ("a b --method linear --weight 1 --weight 2 --weight 3", "once for each of the 2 models"),
@@ -70,6 +71,7 @@ def test_refusals_of_merge(line, message):
         ("merge-adapter --weight 2 lora base -o a2", "merge-adapter --weight 2 lora --base base -o a2"),
         ("average a b --weight 0.5 0.5 -o out", "average a b --weight 0.5 --weight 0.5 -o out"),
         ("average --weight=2,-1 a b -o out", "average --weight 2 --weight -1 a b -o out"),
+        ("edit a --layers 1 0 -o out", "edit a --layers 1 --layers 0 -o out"),
         ("edit a --set top_k=3 do_sample=true -o out", "edit a --set top_k=3 --set do_sample=true -o out"),
     ],
 )

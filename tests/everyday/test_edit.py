@@ -159,6 +159,14 @@ def test_untying_stores_the_head_and_tying_drops_it():
         ("--set attention_bias=true", "q_proj.bias would be missing"),
         ("--set model_type=gpt2", "no class of gpt2"),
         ("--set vocab_size=99", "resize-vocab"),
+        ("--set num_key_value_heads=null", "would not give the size of"),
+        ("--set max_position_embeddings=1.5", "takes a whole number"),
+        ("--set rope_scaling=yarn", "takes an object"),
+        ("--set top_k=many", "takes a number"),
+        ("--set pad_token_id=[1,2]", "takes an id"),
+        ("--set generation_config.eos_token_id=8", "8 is not the id"),
+        ("--set tokenizer_config.eos_token=<end>", "has no token <end>"),
+        ("--set chat_template={%if(x)%}", "not valid Jinja"),
         ("--set tie_word_embeddings=true", "lm_head.weight differs from the embedding"),
         ("--set eos_token_id=8", "8 is not the id"),
         ("--set stop_tokens=<end>", "has no token <end>"),
@@ -194,3 +202,45 @@ def test_resize_vocab_adds_special_tokens():
     assert (ids := tokenizer.encode("a word <tool> e")) == [3, 8, 9, 7]
     assert tokenizer.decode(ids, skip_special_tokens=True) == "a word"
     assert load_model("out").config.vocab_size == 10
+
+
+def test_numbers_get_the_types_that_transformers_demands():
+    write_llama("base", config={"max_position_embeddings": 64, "rms_norm_eps": 1e-5})
+    edit(
+        "--set", "max_position_embeddings=1e4", "--set", "rms_norm_eps=0", "--set", "generation_config.eos_token_id=[2]"
+    )
+    config = load_model("out").config
+    assert (config.max_position_embeddings, config.rms_norm_eps) == (10_000, 0)
+
+
+def test_a_key_with_its_section_takes_effect_or_gets_a_warning():
+    saved("gemma3", MULTIMODAL)
+    assert not edit("--set", "text_config.rope_theta=55", "--set", "text_config.tie_word_embeddings=false").err
+    model = load_model("out", MULTIMODAL)
+    assert model.config.text_config.rope_parameters["full_attention"]["rope_theta"] == 55
+    assert model.lm_head.weight is not model.get_input_embeddings().weight
+    assert "did you mean image_size?" in edit("--set", "vision_config.imag_size=64").err
+
+
+def test_a_template_replaces_the_one_that_transformers_prefers_and_may_have_its_tags():
+    write_llama("base", template=TEMPLATE)
+    template = "{% for m in messages %}{%- generation %}{{ m.content }}{% endgeneration %}{% break %}{% endfor %}"
+    edit("--set", f"tokenizer_config.chat_template={template}")
+    assert load_tokenizer("out").apply_chat_template([{"role": "user", "content": "a"}] * 2, tokenize=False) == "a"
+
+
+def test_settings_that_contradict_the_experts():
+    saved("qwen3_moe")
+    for setting, message in {
+        "num_experts_per_tok=5": "only 4 experts",
+        "mlp_only_layers=[1]": "layer 1 has experts",
+        "decoder_sparse_step=2": "layer 0 has experts",
+    }.items():
+        assert message in refused("edit", "base", "--set", setting, "-o", "out")
+    assert not edit("--set", "num_experts_per_tok=4").err
+
+
+def test_layers_may_be_given_in_several_flags():
+    write_llama("base", layers=3)
+    edit("--layers", "2,", "--layers", "0")
+    assert_same_tensors(read_tensors("out"), dict(ws.edit("base", layers=[2, 0]).state_dict()))

@@ -48,7 +48,7 @@ def edit(
             f"Nothing would change in {source.label}. Ask for something else with `layers`, `part`, `drop`, `rename` "
             "or `settings`."
         )
-    recorded = {key: value for key, value in values.items() if key != CHAT_TEMPLATE}  # that one may be a path
+    recorded = {key: value for key, value in values.items() if not key.endswith(CHAT_TEMPLATE)}  # it may be a path
     parameters = {"layers": layers, "part": part, "drop": globs, "rename": dict(rename or {}), "settings": recorded}
     checks = SaveChecks(unused_tensors={} if layers is None else {"model": "not among the layers that were kept"})
     return to_model(replace(result, verbatim=False).with_step("edit", parameters, {"model": source}, checks))

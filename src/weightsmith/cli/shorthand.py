@@ -18,6 +18,11 @@ def write_recipe(
         if method.most != 1 or len(models) != 2:
             raise WeightsmithError(f"{name} needs --base, the model that the others were tuned from.")
         base, *models = models  # it goes from one model to another
+    if base is not None and method.base is Base.ORDINARY and base not in models:
+        raise WeightsmithError(
+            f"{name} uses no base, and would merge {base} in like the other models. Leave out --base, list it among "
+            "the models, or choose a method such as task_arithmetic."
+        )
     given: dict[str, list[Any]] = {}
     for key, value in values:
         given.setdefault(key, []).append(value)

@@ -11,7 +11,11 @@ import weightsmith as ws
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 _PAIR = re.compile(r"[^-=/][^=/]*=.*", re.DOTALL)
 # Flags that are given once for each value, with what such a value looks like.
-_REPEATED = {"--weight": re.compile(rf"{_NUMBER}(,{_NUMBER})*,?"), "--param": _PAIR, "--set": _PAIR, "--rename": _PAIR}
+_REPEATED = {
+    "--weight": re.compile(rf"{_NUMBER}(,{_NUMBER})*,?"),
+    "--layers": re.compile(r"\d[-\d,]*"),
+    **dict.fromkeys(("--param", "--set", "--rename"), _PAIR),
+}
 
 
 def check_repeated_flags(arguments: Sequence[str]) -> None:

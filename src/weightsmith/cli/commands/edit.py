@@ -15,7 +15,7 @@ def command(
     model: Annotated[str, Argument(help="The model to edit.")],
     output: Output,
     layers: Annotated[
-        str | None, Option(metavar="0,2-3", help="The result's layers, in order. Ranges include both ends.")
+        list[str] | None, Option(metavar="0,2-3", help="The result's layers, in order. Ranges include both ends.")
     ] = None,
     part: Annotated[str | None, Option(metavar="text", help="Take the text model out of a multimodal one.")] = None,
     drop: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these tensors out. Repeatable.")] = None,
@@ -27,7 +27,6 @@ def command(
     """Keep, reorder or repeat layers, take out the text model, drop or rename tensors, or change settings."""
     values = [(key, parse_value(value)) for key, value in split_pairs("--set", "KEY=VALUE", settings)]
     renames = to_dict("--rename", split_pairs("--rename", "OLD=NEW", rename))
-    edited = ws.edit(
-        model, layers=layers, part=part, drop=drop or (), rename=renames, settings=to_dict("--set", values)
-    )
+    kept = ",".join(layers) if layers else None
+    edited = ws.edit(model, layers=kept, part=part, drop=drop or (), rename=renames, settings=to_dict("--set", values))
     saver.save(edited, output)

@@ -9,8 +9,10 @@ from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.naming.expected import read_entry
 from weightsmith.naming.loading import LoadingInfo, predict_loading
 from weightsmith.naming.structure import LAYER_COUNTS, Structure
+from weightsmith.operations.recipes.restacking import DENSE_COUNTS
 
 _SIZES = ("_size", "_dim", "n_embd", "d_model")  # endings of keys
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
 def check_settings(
@@ -51,20 +53,37 @@ def _list_faults(model: Checkpoint, before: Checkpoint) -> Iterator[str]:
     if named.is_known and (entry := read_entry(named.model_class or "")) and entry["types"][""] != named.model_type:
         yield f"they are those of {named.model_class}, which is no class of {named.model_type}"
     yield from _compare_sections(model, before.files.config, model.files.config, guess_sizes=not info)
+    yield from _compare_experts(model)
     if info:
         yield from (f"{name} would not be loaded" for name in info.unexpected_keys)
-        yield from _list_unloaded(model, before, set(info.shapes))
+        yield from _list_lost(info, before)
 
 
-def _list_unloaded(model: Checkpoint, before: Checkpoint, certain: set[str]) -> Iterator[str]:
-    """List the parameters that a setting switches off, such as biases. The table knows their names all the same."""
-    if earlier := _predict(before):
-        lost = (name for name in earlier.shapes if name in earlier.loaded and name not in certain)
-        yield from (f"{name} would not be loaded" for name in lost if earlier.model.model_class == _get_class(model))
+def _list_lost(info: LoadingInfo, before: Checkpoint) -> Iterator[str]:
+    """List the parameters that a setting switches off, such as biases, or leaves without a size."""
+    if (earlier := _predict(before)) and earlier.model.model_class == info.model.model_class:
+        for name, shape in earlier.shapes.items():
+            if name in earlier.loaded and name not in info.shapes:
+                yield f"{name} would not be loaded"
+            elif shape and (now := info.shapes.get(name)) and now.count(None) > shape.count(None):
+                yield f"the config would not give the size of {name}"
 
 
-def _get_class(model: Checkpoint) -> str | None:
-    return Structure(model).architecture.model_class
+def _compare_experts(model: Checkpoint) -> Iterator[str]:
+    """Check which layers have experts, and how many a token uses. The table leaves both to the tensors."""
+
+    def read_number(*keys: str) -> int:
+        return next((value for value in map(model.files.setting, keys) if type(value) is int), 0)
+
+    if 0 < (count := read_number(*_EXPERT_COUNTS)) < read_number("num_experts_per_tok"):
+        yield f"a layer has only {count} experts"
+    structure, listed = Structure(model), model.files.setting("mlp_only_layers")
+    stack, step = structure.find_main_stack(), read_number("decoder_sparse_step") or 1
+    for number, names in structure.stacks[stack].items() if stack and count else ():
+        is_dense = number < read_number(*DENSE_COUNTS) or (isinstance(listed, list) and number in listed)
+        has_experts = any("experts." in name for name in names)
+        if has_experts == bool(is_dense or (number + 1) % step):
+            yield f"layer {number} has {'experts' if has_experts else 'no experts'}"
 
 
 def _compare_sections(

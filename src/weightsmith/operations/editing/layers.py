@@ -42,7 +42,7 @@ def restack(model: Checkpoint, layers: str | Sequence[int]) -> Checkpoint:
 def _parse(text: str, depth: int) -> list[tuple[int, int]]:
     """Read the first and last layer of each range in a text such as 0,2-3,20-."""
     ranges = []
-    for piece in text.split(","):
+    for piece in filter(str.strip, text.split(",")):
         if not (match := _RANGE.fullmatch(piece)):
             raise WeightsmithError(
                 f"Cannot read {piece[:40]!r} in `layers`. Give numbers from 0 and ranges with both ends included, "

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
@@ -15,7 +16,7 @@ from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import TIE_SETTING, resolve_weight_tying, untie
 from weightsmith.operations.editing.contradictions import check_settings
 from weightsmith.operations.recipes.templates import NAMED_TEMPLATES, set_template, with_stop_tokens
-from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG, SideFiles
+from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG, TEXT_SECTIONS, TOKENIZER_CONFIG, SideFiles
 from weightsmith.storage.local import open_local_file
 from weightsmith.tokenizer.chat import with_stop_ids
 from weightsmith.tokenizer.editing import read_special_token, with_special_token, with_token_id
@@ -25,13 +26,19 @@ CHAT_TEMPLATE, STOP_TOKENS = "chat_template", "stop_tokens"
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token")
 
 _FILES = {"generation_config": GENERATION_CONFIG, "tokenizer_config": TOKENIZER_CONFIG}
-_FOR_GENERATION = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
+# With a value of the right type, for a file that has none.
+_FOR_GENERATION: dict[str, Any] = {"do_sample": False, "top_k": 50, "max_new_tokens": 20}
+_FOR_GENERATION |= dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), 1.0)
+_ROPE = {"rope_theta": 1.0, "rope_scaling": {}}
+_COUNT = re.compile(r"(num|n)_\w+|\w+_(size|dim|embeddings|positions|length|window|tokens)|top_k")
 _HEAD_COUNT = re.compile(r"(.*\.)?(num|n)_(\w+_)?heads?")
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")
 _OF_WHOLE_MODEL = ("architectures", "model_type")
 _FOLLOW_TENSORS = {"dtype": "`dtype`", "torch_dtype": "`dtype`", "quantization_config": "`quantize`"}
 
 
 def apply_settings(model: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:
+    settings = {_shorten(model.files, key): value for key, value in settings.items()}
     if TIE_SETTING in settings:
         model = _with_tying(model, settings[TIE_SETTING])
     result = _with_chat_template(model, settings[CHAT_TEMPLATE]) if CHAT_TEMPLATE in settings else model
@@ -48,6 +55,14 @@ def apply_settings(model: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint
     )
 
 
+def _shorten(files: SideFiles, key: str) -> str:
+    """Drop the section from a key that takes effect only together with others, or in another spelling."""
+    section, _, name = key.partition(".")
+    is_for_text = section in TEXT_SECTIONS and section in files.config and name in (*_ROPE, TIE_SETTING)
+    is_for_tokenizer = section == "tokenizer_config" and name in (CHAT_TEMPLATE, *SPECIAL_TOKENS)
+    return name if is_for_text or is_for_tokenizer else key
+
+
 def _with_value(model: Checkpoint, key: str, value: Any) -> SideFiles:
     files, (first, *rest) = model.files, key.split(".")
     if not all((first, *rest)):
@@ -56,6 +71,10 @@ def _with_value(model: Checkpoint, key: str, value: Any) -> SideFiles:
         raise WeightsmithError(f"{key} has to describe the tensors, so it cannot be set. Use {_FOLLOW_TENSORS[key]}.")
     if key == STOP_TOKENS or key in SPECIAL_TOKENS:
         return _with_tokens(model, key, value)
+    if key.rpartition(".")[2].removesuffix("_id") in SPECIAL_TOKENS:
+        _check_ids(model, key, value)
+        if isinstance(value, list) and not (value and key.endswith("eos_token_id")):
+            raise WeightsmithError(f"{key} takes an id, and not {value!r:.60}.")
     if first in _FILES and rest:
         return _with_nested(files, _FILES[first], rest, value)
     if CONFIG not in files:
@@ -63,16 +82,15 @@ def _with_value(model: Checkpoint, key: str, value: Any) -> SideFiles:
             f"{model.label} has no {CONFIG} to set {key} in. Add one with `weightsmith convert --config`."
         )
     if key.removesuffix("_id") in SPECIAL_TOKENS:
-        return with_token_id(files, key, _check_ids(model, key, value))
+        return with_token_id(files, key, value)
     if key in _FOR_GENERATION or (key in files.json(GENERATION_CONFIG) and files.setting(key) is None):
         return _with_nested(files, GENERATION_CONFIG, [key], value)
     if rest or key in _OF_WHOLE_MODEL:
         return _with_nested(files, CONFIG, [first, *rest], value)
-    if key in ("rope_theta", "rope_scaling") and files.setting("rope_parameters"):  # transformers 5's spelling
-        _check_type(key, 1.0 if key == "rope_theta" else {}, value)
+    value = _fit_type(key, _ROPE.get(key, files.setting(key)), value)
+    if key in _ROPE and files.setting("rope_parameters"):  # transformers 5's spelling
         rope = read_rope(files) | {key: value}
         return with_rope(files, rope.get("rope_theta"), rope.get("rope_scaling"))
-    _check_type(key, files.setting(key), value)
     return files.with_setting(key, value)
 
 
@@ -87,26 +105,34 @@ def _with_nested(files: SideFiles, name: str, path: list[str], value: Any) -> Si
     for depth, key in enumerate(path[:-1], 1):
         if not isinstance(section := section.get(key), dict):
             raise WeightsmithError(f"{name} has no section {'.'.join(path[:depth])} to set {path[-1]} in.")
-    _check_type(path[-1], section.get(path[-1]), value)
-    section[path[-1]] = value
+    section[path[-1]] = _fit_type(path[-1], section.get(path[-1], _FOR_GENERATION.get(path[-1])), value)
     return files.with_json(name, contents)
 
 
-def _check_type(key: str, old: Any, new: Any) -> None:
-    """Refuse text where there was a number or the like, which is what a mistyped value becomes."""
+def _fit_type(key: str, old: Any, new: Any) -> Any:
+    """Give a value the type of the old one, as transformers demands. Refuse what a mistyped value becomes."""
     kinds = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object", str: "text"}
     was, now = kinds.get(type(old)), kinds.get(type(new))
-    if was and now and was != now and {was, now} != {"a number", "a list"}:
+    if was and now and was != now and key != "eos_token_id":
         raise WeightsmithError(f"{key} takes {was}, written as in JSON, and not {new!r:.60}.")
+    if type(new) is float and type(old) is not float and _COUNT.fullmatch(key):
+        if not new.is_integer():
+            raise WeightsmithError(f"{key} takes a whole number, and not {new}.")
+        return int(new)
+    return float(new) if type(new) is int and type(old) is float and abs(new) < 2**53 else new
 
 
 def _warn_if_new(result: Checkpoint, before: SideFiles, key: str) -> Checkpoint:
     """Warn of a key that the config did not have, since a loader ignores one that is misspelt."""
     known = {*before.config, *before.text_config, *before.json(GENERATION_CONFIG), *_FOR_GENERATION, *SPECIAL_TOKENS}
-    known |= {STOP_TOKENS, CHAT_TEMPLATE, "rope_theta", "rope_scaling", *(f"{token}_id" for token in SPECIAL_TOKENS)}
-    if key in known or "." in key:
+    known |= {STOP_TOKENS, CHAT_TEMPLATE, *_ROPE, *(f"{token}_id" for token in SPECIAL_TOKENS)}
+    *path, name = key.split(".")
+    if path and path[0] not in _FILES:
+        known = set(reduce(lambda section, inner: section.get(inner) or {}, path, before.config))
+    if name in known or (path and path[0] in _FILES):
         return result
-    close = difflib.get_close_matches(key, known, n=1, cutoff=0.8)
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+    close = [f"tokenizer_config.{key}"] if key in before.json(TOKENIZER_CONFIG) else close
     return result.with_warning(f"{key} is new in {CONFIG}" + (f"; did you mean {close[0]}?" if close else ""))
 
 
@@ -142,7 +168,7 @@ def _check_ids(model: Checkpoint, key: str, value: Any) -> Any:
 
 def _with_tying(model: Checkpoint, is_tied: Any) -> Checkpoint:
     """Untying stores the head, which was the embedding. Tying needs a head that equals it, or none."""
-    _check_type(TIE_SETTING, True, "null" if is_tied is None else is_tied)
+    _fit_type(TIE_SETTING, True, "null" if is_tied is None else is_tied)
     if not is_tied:
         return untie(replace(model, tensors=Structure(model).loaded_tensors))
     tied = resolve_weight_tying(replace(model, files=model.files.with_setting(TIE_SETTING, True, everywhere=True)))
@@ -167,9 +193,12 @@ def _with_chat_template(model: Checkpoint, given: Any) -> Checkpoint:
     from jinja2 import Environment, TemplateSyntaxError
 
     try:
-        list(Environment().lex(given))  # parsing would fail on the tags that transformers adds
+        # transformers adds the loop controls, and a block of its own that parses as `with` does.
+        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub(r"\1with", given))
     except TemplateSyntaxError as error:
         raise WeightsmithError(f"The {CHAT_TEMPLATE} is not valid Jinja, at line {error.lineno}: {error}") from None
+    except RecursionError:
+        raise WeightsmithError(f"The {CHAT_TEMPLATE} is nested too deeply for Jinja. Simplify it.") from None
     lacking = "the chat template needs tokens that the tokenizer lacks; resize-vocab --add-special-token adds them"
     result, stops = set_template(model, given, lacking)
     return with_stop_tokens(result.with_note("chat template set, as asked"), stops)

@@ -23,7 +23,7 @@ _LISTED_AS = {
     "no_rope_layer_interval": "no_rope_layers",
     "interleave_moe_layer_step": "moe_layers",
 }
-_DENSE_COUNTS = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+DENSE_COUNTS = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
 _TIED_TO_NUMBERS = ("is_encoder_decoder", "num_kv_shared_layers", "hidden_size_per_layer_input")
 _USUAL_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4}  # of full attention, where the config is silent
 
@@ -101,7 +101,7 @@ def _move_setting(key: str, old: Any, count: int, sources: Sequence[tuple[Any, i
         return [new for new, (listed, number) in enumerate(sources) if number in (listed or ())]
     if key == "moe_layer_end_index" and old == count - 1:
         return len(sources) - 1
-    if key in _DENSE_COUNTS and isinstance(old, int):
+    if key in DENSE_COUNTS and isinstance(old, int):
         dense = [number < first_sparse for first_sparse, number in sources]
         if dense != sorted(dense, reverse=True):
             raise WeightsmithError(
