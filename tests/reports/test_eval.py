@@ -27,7 +27,8 @@ from support.models import (
     write_tokenizer,
 )
 from support.scoring import CHAT, CHATS, DOCUMENTS, compute_loss, list_losses, write_data, write_lines, write_task
-from weightsmith.reports.evaluation.data import read_passages, select
+from weightsmith.cli.scoring import split_tasks
+from weightsmith.reports.evaluation.data import read_chats, read_passages, select
 from weightsmith.reports.evaluation.loading import LoadedModel
 from weightsmith.reports.evaluation.metrics import estimate_ratio, subtract
 from weightsmith.reports.evaluation.tokens import Run, fit_context, tokenize_chat
@@ -171,6 +172,7 @@ def test_a_task_scores_as_on_lm_evals_command_line(monkeypatch):
     assert not ours["pick.brier_score"]["higher_is_better"]
 
     assert "Did you mean pick?" in refused("eval", "a", "--task", "pik", "--include-path", "tasks")
+    assert "is empty" in refused("eval", "a", "--task", write_task("none", examples=0))
     edit_json(task, unsafe_code=True)
     assert "runs code that the model writes" in refused("eval", "a", "--task", task)
 
@@ -226,6 +228,42 @@ def test_what_cannot_be_compared_gets_a_warning():
     assert "compare text.bits_per_byte" in succeeds("eval", "a", "pairs", "--text", "text.jsonl").err
     write_llama("reordered", words=(*WORDS[:3], *"edcba"))
     assert "number their tokens differently" in refused("eval", "reordered", "--against", "a", "--text", "text.jsonl")
+
+
+def test_other_shapes_of_the_same_data():
+    parts = [[m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat] for chat in CHATS]
+    renamed = [[m | {"role": m["role"].replace("assistant", "chatgpt")} for m in chat] for chat in CHATS]
+    for name, chats in {"parts.jsonl": parts, "renamed.jsonl": renamed, "lines.json": CHATS}.items():
+        assert read_chats(write_lines(name, chats)) == CHATS
+    Path("one.json").write_text(json.dumps({"messages": CHATS[0]}, indent=2))
+    Path("compact.json").write_text(json.dumps(CHATS) + "\n")
+    assert read_chats("one.json") == CHATS[:1] and read_chats("compact.json") == CHATS
+    assert read_passages(Path("text.jsonl").rename("text.ndjson"), 2048) == DOCUMENTS
+    with pytest.raises(ws.WeightsmithError, match=r"line 2 has '.ud83d', which is half a character"):
+        read_passages(write_lines("cut.jsonl", ["a", "b \ud83d"]), 2048)
+    (warning,) = ws.evaluate("a", chat=[[*CHATS[0], {"role": "asistant", "content": "a"}]]).warnings
+    assert "messages by asistant are not scored" in warning
+    assert "--chat takes one file" in refused("eval", "a", "--chat", "chat.jsonl", "--chat", "one.json")
+    assert split_tasks(["a, b", "c", write_lines("d,e.yaml", [])]) == ["a", "b", "c", "d,e.yaml"]
+
+
+def test_a_missing_config_can_be_supplied():
+    ws.open("a").save("bare.safetensors")
+    line = "bare.safetensors", "--text", "text.jsonl"
+    assert "Supply one with --config" in refused("eval", *line)
+    assert score(*line, "--config", "a")["bare.safetensors"]["text.loss"] == pytest.approx(compute_loss("a"), rel=1e-6)
+
+
+def test_a_model_that_transformers_loads_with_a_warning_is_scored():
+    head = torch.linspace(-1, 1, 128).reshape(8, 16)
+    write_llama("loose", tied=True, extra={"lm_head.weight": head, "v_head.weight": head[:1] + 1})
+    write_llama("untied", extra={"lm_head.weight": head})
+    found = ws.evaluate("loose", text=DOCUMENTS)
+    assert found.scores["loose"]["text.loss"].value == pytest.approx(compute_loss("untied"), rel=1e-6)
+    assert found.warnings == ("loose is scored without v_head.weight, for which its config.json has no place",)
+    write_llama("lacking", extra={NORM: None})
+    message = refused("eval", "lacking", "--text", "text.jsonl")
+    assert "does not fit its config.json" in message and NORM in message
 
 
 def test_no_code_of_a_model_runs():

@@ -142,6 +142,28 @@ def test_terms_that_point_the_other_way_are_subtracted():
         assert Objective(weights).measure_lead(better, scores).value == 0.5
 
 
+def test_errors_of_the_same_examples_add_up_in_full():
+    scores = {"pick.acc": Metric(0.5, 0.1, True), "pick.acc_norm": Metric(0.5, 0.1, True), "text.loss": Metric(3, 0.4)}
+    assert Objective({"pick.acc": 1, "pick.acc_norm": 2, "text": 1}).apply(scores).stderr == pytest.approx(0.5)
+
+
+def test_one_value_that_cancels_something_does_not_refuse_the_search():
+    dry = "--text", "text.jsonl", "-o", "out", "--dry-run"
+    ranges = "--vary", "s=0:1:0.5", "--vary", "t=0:1:0.5"  # at t = 1, s changes nothing
+    succeeds("search", "(1-t)*((1-s)*a + s*b) + t*c", "a=a", "b=b", "c=c", *ranges, *dry)
+    recipe = recipe_of("linear", {"a": {"weight": "w"}, "b": {"weight": 1}})
+    succeeds("search", write_recipe(recipe), "--vary", "w=-1:1:0.5", *dry)  # at w = -1, the weights sum to 0
+
+
+def test_a_slip_that_ended_a_search_before_any_trial_does_not_block_resuming():
+    write_llama("extra", 5, layers=4, extra={"v_head.weight": torch.ones(1, 16)}, **CHAT)
+    options = {"vary": {"s": [0.2, 0.7]}, "text": DOCUMENTS[:1], "study": "study", "resume": True, "exclude": ["v_*"]}
+    with pytest.raises(ws.WeightsmithError, match="the metrics are"):
+        ws.search(BLEND, PAIR, objective="text.los", **options | {"exclude": []})
+    found = ws.search(BLEND, {"a": "extra", "b": "b"}, objective="text.loss", **options)
+    assert len(found.trials) == 2 and sum("scored without v_head.weight" in text for text in found.warnings) == 2
+
+
 def test_failed_trials_do_not_end_the_search(family):
     def scorer(model, tokenizer):
         return math.nan if (score := closeness(blend(family, lambda _: 0.5))(model, tokenizer)) < -1000 else score

@@ -15,6 +15,7 @@ from weightsmith.extras import check_extra
 from weightsmith.formats.registry import Location
 from weightsmith.history import Origin
 from weightsmith.kernels.backend import resolve_device
+from weightsmith.naming.tying import resolve_weight_tying
 from weightsmith.reports.evaluation.data import Chat, read_chats, read_passages
 from weightsmith.reports.evaluation.result import Evaluation
 from weightsmith.reports.evaluation.scoring import Scoring, check_scorable
@@ -100,9 +101,9 @@ def read_scoring(
 
 def for_transformers(model: Checkpoint) -> Checkpoint:
     """Give a model the names and the config that transformers knows, whatever format it was opened from."""
-    if model.format == "huggingface" or model.kind is not Kind.WEIGHTS:
+    if model.kind is not Kind.WEIGHTS:
         return model
-    return to_checkpoint(convert(to_model(model)))
+    return resolve_weight_tying(model if model.format == "huggingface" else to_checkpoint(convert(to_model(model))))
 
 
 def _open_all(models: Sequence[ModelLike], against: ModelLike | None) -> dict[str, Checkpoint]:

@@ -1,6 +1,6 @@
 """What is settled before any model is loaded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
@@ -9,10 +9,9 @@ from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.extras import check_extra
 from weightsmith.reports.evaluation.data import FEWEST_HELD_OUT
 from weightsmith.reports.evaluation.scoring import Scoring
-from weightsmith.searching.space import TRIALS, Point, Space, Variable
+from weightsmith.searching.space import TRIALS, Point, Space
 from weightsmith.searching.study import Sampling
 from weightsmith.tensors.statistics import are_equal
-from weightsmith.tensors.tensor import Tensor
 
 SAMPLERS = ("grid", "gp", "tpe", "cmaes", "random")
 DEFAULT_TRIALS = 20
@@ -47,21 +46,23 @@ def hold_out(scoring: Scoring, share: float) -> tuple[Scoring, list[str]]:
 
 
 def check_each_varies(space: Space, build: Callable[[Point], Checkpoint]) -> None:
-    """Refuse a variable that gives the same weights at both ends of its range and between them."""
-    typical = build(space.typical).tensors
+    """Refuse a variable that gives the same weights at both ends of its range and between them.
+
+    The others are tried at two values, since one may switch this variable off, as t = 1 does in `(1 - t)*s`.
+    """
+    starts = space.typical, {axis: variable.alternative for axis, variable in space.axes.items()}
     for variable in space.variables:
-        if not any(_changes(typical, space, variable, value, build) for value in (variable.low, variable.high)):
+        ends = [dict.fromkeys(variable.axes, value) for value in (variable.low, variable.high)]
+        if not any(_changes(start, end, build) for start in starts for end in ends):
             raise WeightsmithError(
                 f"{variable.name} varies nothing: the weights are the same from {variable.low:g} to {variable.high:g}. "
                 "Does the method use it, do the models differ, and is the range wide enough for their dtype?"
             )
 
 
-def _changes(
-    typical: Mapping[str, Tensor], space: Space, variable: Variable, value: float, build: Callable[[Point], Checkpoint]
-) -> bool:
+def _changes(start: Point, change: Point, build: Callable[[Point], Checkpoint]) -> bool:
     try:
-        other = build({**space.typical, **dict.fromkeys(variable.axes, value)}).tensors
+        typical, other = build(start).tensors, build({**start, **change}).tensors
         by_size = sorted(typical, key=lambda name: typical[name].size)
         suspects = (name for name in by_size if digest(typical[name]) != digest(other[name]))
         return typical.keys() != other.keys() or not all(are_equal(typical[name], other[name]) for name in suspects)

@@ -39,9 +39,14 @@ class Objective:
 
     def apply(self, scores: Scores) -> Metric:
         terms, is_maximised = self.list_terms(scores)
-        weighted = [(weight, scores[name]) for name, weight in terms.items() if weight]
-        error = add_errors([metric.stderr and abs(weight) * metric.stderr for weight, metric in weighted])
-        return Metric(sum(weight * metric.value for weight, metric in weighted), error, is_maximised)
+        terms = {name: weight for name, weight in terms.items() if weight}
+        # Metrics of the same examples, such as acc and acc_norm, err together, so their errors add up in full.
+        errors: dict[str, float | None] = {}
+        for name, weight in terms.items():
+            known, error = errors.get(source := name.partition(".")[0], 0.0), scores[name].stderr
+            errors[source] = None if known is None or error is None else known + abs(weight) * error
+        value = sum(weight * scores[name].value for name, weight in terms.items())
+        return Metric(value, add_errors(list(errors.values())), is_maximised)
 
     def measure_lead(self, scores: Scores, other: Scores) -> Metric:
         """Measure by how much one model is better than another on the same data."""

@@ -78,7 +78,7 @@ class Search:
     def check(self) -> None:
         self.objective.check(self.scoring.sources)
         self.loaded.template, notes = self.scoring.find_template(self._models)
-        self.warnings += notes
+        self.warnings += [*notes, *self.scoring.list_warnings()]
         if self.ray is None:
             for model in self._models:
                 check_fits(model, NAMED_FLOATS[self.loaded.dtype], device=self.loaded.device, argument="run_dtype")
@@ -177,6 +177,8 @@ class Search:
         is_contest = rival and winner.final.score
         splits: tuple[Split, ...] = ("search", "held_out") if self.scoring.holdout else ("search",)
         terms = list(self.objective.list_terms(best.standing.metrics)[0])
+        outcomes = [*(r.outcome for r in study.records.values()), *(study.recall(f"input {n}") for n in self._rivals)]
+        from_loading = dict.fromkeys(outcome.warning for outcome in outcomes if outcome and outcome.warning)
         return Findings(
             objective=self.objective.describe(best.standing.metrics),
             terms=terms,
@@ -191,7 +193,7 @@ class Search:
             if rival and is_contest
             else None,
             examples={split: self.scoring.count_examples(split) for split in splits},
-            warnings=(*self.warnings, *self._list_warnings(trials, inputs, terms)),
+            warnings=(*self.warnings, *from_loading, *self._list_warnings(trials, inputs, terms)),
         )
 
     def _list_warnings(self, trials: list[Trial], inputs: list[Contender], terms: list[str]) -> Iterator[str]:

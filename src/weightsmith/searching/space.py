@@ -33,7 +33,15 @@ class Variable:
     @property
     def typical(self) -> float:
         """A value that is unlikely to cancel anything, as 0, 0.5 or 1 may."""
-        return max(self.choices, key=abs) if self.choices else self.round(self.low + 0.618 * (self.high - self.low))
+        if self.choices:
+            return max(reversed(self.choices), key=abs)
+        return self.round(self.low + 0.618 * (self.high - self.low))
+
+    @property
+    def alternative(self) -> float:
+        """A second such value, for where the first does cancel something."""
+        others = [choice for choice in self.choices if choice != self.typical]
+        return others[len(others) // 2] if others else self.round(self.low + 0.382 * (self.high - self.low))
 
     def round(self, value: float) -> float:
         digits = DIGITS - 1 - math.floor(math.log10(self.high - self.low))

@@ -140,13 +140,14 @@ def _open_storage(folder: Path | None, resume: bool, overwrite: bool) -> Iterato
 
 def _open_journal(path: Path, lock: Any, resume: bool, overwrite: bool) -> Any:
     kept = path.read_bytes() if path.exists() else b""
-    if b'"record"' in kept and not (resume or overwrite):  # a search that never finished a trial has nothing to lose
+    has_trials = b'"record"' in kept  # a search that never finished one has nothing to lose, and starts afresh
+    if has_trials and not (resume or overwrite):
         raise WeightsmithError(
             f"{path.parent} has the trials of an earlier search. Go on with them with `resume=True`, or start afresh "
             "with `overwrite=True`."
         )
     path.touch()
-    os.truncate(path, kept.rfind(b"\n") + 1 if resume else 0)  # a full disk may have left half a line
+    os.truncate(path, kept.rfind(b"\n") + 1 if resume and has_trials else 0)  # a full disk may have left half a line
     try:
         return optuna.storages.JournalStorage(JournalFileBackend(str(path), lock))
     except (ValueError, LookupError, TypeError):

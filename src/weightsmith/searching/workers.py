@@ -30,6 +30,7 @@ class Outcome:
     computed: int = 0  # tensors
     merge_seconds: float = 0.0
     score_seconds: float = 0.0
+    warning: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -68,7 +69,7 @@ class Worker:
                 return Outcome(failure=str(error))
             merged = time.perf_counter()
             scores = {split: self.scoring.score(self.loaded, split) for split in splits}
-        return Outcome(scores, None, computed, merged - started, time.perf_counter() - merged)
+        return Outcome(scores, None, computed, merged - started, time.perf_counter() - merged, self.loaded.warning)
 
 
 class _RemoteWorker:

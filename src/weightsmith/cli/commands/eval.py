@@ -4,7 +4,7 @@ from typer import Argument, Option
 
 import weightsmith as ws
 from weightsmith.cli import scoring
-from weightsmith.cli.saving import Threads
+from weightsmith.cli.saving import Config, Threads
 from weightsmith.cli.terminal import say, show, show_json, show_table
 from weightsmith.errors import escape
 
@@ -26,6 +26,7 @@ def command(
     num_fewshot: scoring.NumFewshot = None,
     apply_chat_template: scoring.ApplyChatTemplate = False,
     batch_size: scoring.BatchSize = 1,
+    config: Config = None,
     dtype: scoring.RunDtype = "float32",
     device: Annotated[str, Option(metavar="NAME", help="cpu, cuda, cuda:N, or gpu for CUDA if present.")] = "cpu",
     threads: Threads = None,
@@ -34,12 +35,14 @@ def command(
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the results and warnings.")] = False,
 ) -> None:
     """Score models on text, chats and lm-eval's tasks."""
-    with ws.streaming(stream):
+    from weightsmith.formats.registry import lending_config
+
+    with ws.streaming(stream), lending_config(config):
         found = ws.evaluate(
             *models,
-            text=text,
-            chat=chat,
-            tasks=task or (),
+            text=scoring.take_one(text, "--text"),
+            chat=scoring.take_one(chat, "--chat"),
+            tasks=scoring.split_tasks(task),
             against=against,
             limit=limit,
             max_length=max_length,

@@ -17,14 +17,16 @@ FEWEST_HELD_OUT = 2  # examples; one would have no standard error
 Chat = Sequence[Mapping[str, Any]]
 Split = Literal["all", "search", "held_out"]
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_ROLES = ("assistant", "user", "system", "developer", "tool")
+_SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant")
 _CHAT_EXAMPLE = '{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]}'
 
 
 def read_passages(text: Location | Sequence[str], length: int) -> list[str]:
     """Read a text file, a JSON file of documents or a list of them, as passages of at most `length` characters."""
     is_file = isinstance(text, str | os.PathLike)
-    if isinstance(text, str | os.PathLike) and Path(text).suffix.lower() not in (".jsonl", ".json"):
+    if isinstance(text, str | os.PathLike) and Path(text).suffix.lower() not in _JSON_SUFFIXES:
         documents: Iterable[str] = [_read_file(text)]
     else:
         documents = (_parse_document(record, place) for place, record in _list_records(text, "`text`"))
@@ -38,6 +40,10 @@ def read_chats(chat: Location | Sequence[Chat]) -> list[Chat]:
         where = chat if isinstance(chat, str | os.PathLike) else "`chat`"
         raise WeightsmithError(f"{where} holds no chat, so there is nothing to score. A line reads {_CHAT_EXAMPLE}")
     return chats
+
+
+def list_unknown_roles(chats: Sequence[Chat]) -> list[str]:
+    return sorted({message["role"] for chat in chats for message in chat}.difference(_ROLES))
 
 
 def select(count: int, split: Split, limit: int | None, holdout: float, shuffle: bool = False) -> list[int]:
@@ -68,12 +74,19 @@ def _list_records(data: Location | Sequence[Any], label: str) -> Iterator[tuple[
         yield from ((f"{label}, item {number}", record) for number, record in enumerate(data, 1))
         return
     text = _read_file(data)
-    if Path(data).suffix.lower() == ".json" and text.lstrip().startswith("["):
-        yield from _list_records(_parse_json(text, str(data)), str(data))
+    if Path(data).suffix.lower() == ".json" and not _has_value_per_line(text):
+        whole = _parse_json(text, str(data))
+        yield from _list_records(whole if isinstance(whole, list) else [whole], str(data))
         return
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             yield (place := f"{data}, line {number}"), _parse_json(line, place)
+
+
+def _has_value_per_line(text: str) -> bool:
+    """Tell JSONL from one value, since `datasets` and others write either to a .json file."""
+    first, _, rest = text.strip().partition("\n")
+    return not first or bool(rest and first.startswith(("{", "[", '"')) and first.rstrip().endswith(("}", "]", '"')))
 
 
 def _parse_json(text: str, place: str) -> Any:
@@ -87,6 +100,15 @@ def _parse_json(text: str, place: str) -> Any:
 def _parse_document(record: Any, place: str) -> str:
     if not isinstance(text := record.get("text") if isinstance(record, Mapping) else record, str):
         raise WeightsmithError(f'{place} has no "text". A document reads {{"text": "..."}}; chats go to `chat`.')
+    return _check_characters(text, place)
+
+
+def _check_characters(text: str, place: str) -> str:
+    """JSON can hold half of a surrogate pair, as where an emoji was cut in two. No tokenizer takes that."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise WeightsmithError(f"{place} has {text[error.start]!a}, which is half a character. Remove it.") from None
     return text
 
 
@@ -116,9 +138,16 @@ def _parse_chat(record: Any, place: str) -> Chat:
 def _parse_message(message: Mapping[str, Any], place: str) -> Mapping[str, Any]:
     if "from" in message:
         message = {"role": message["from"], "content": message.get("value")}
+    if isinstance(parts := message.get("content"), list) and all(map(_is_text_part, parts)):
+        message = {**message, "content": "".join(part["text"] for part in parts)}
     if message.get("tool_calls"):
         message = {**message, "content": message.get("content") or ""}
     if not all(isinstance(message.get(key), str) for key in ("role", "content")):
         raise WeightsmithError(f'{place}: each message needs a "role" and a "content" that are text.')
+    _check_characters(message["content"], place)
     role = message["role"].strip().lower()  # or a reply by "Assistant" would go unscored
     return {**message, "role": _SHAREGPT_ROLES.get(role, role)}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)

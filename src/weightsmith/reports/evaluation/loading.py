@@ -4,7 +4,7 @@ import math
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from transformers.initialization import no_init_weights
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.engine.digest import digest
-from weightsmith.engine.in_memory import copy_tensors, match_parameters
-from weightsmith.errors import WeightsmithError
+from weightsmith.engine.in_memory import copy_tensors, list_parameters, match_parameters
+from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.reports.verify.loading import NO_CODE, explain_errors
 from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG, SideFiles
 from weightsmith.tensors.evaluator import open_evaluator
+from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import round_to
 
 
@@ -35,6 +36,7 @@ class LoadedModel:
     label: str = field(default="", init=False)
     module: Any = field(default=None, init=False)
     tokenizer: Any = field(default=None, init=False)
+    warning: str | None = field(default=None, init=False)  # about the checkpoint that is loaded
     _config: str = field(default="", init=False)  # digests of what the module, the tokenizer and each weight now are
     _files: str = field(default="", init=False)
     _weights: dict[str, str] = field(default_factory=dict, init=False)
@@ -48,7 +50,7 @@ class LoadedModel:
         """Become this checkpoint, with the values that it would be saved with. Return how many tensors that took."""
         self.label = checkpoint.label
         self._follow_side_files(checkpoint.files)
-        tensors = match_parameters(checkpoint, self.module)
+        tensors = self._match(checkpoint)
         digests = {name: digest(tensor) for name, tensor in tensors.items()}
         changed = {
             name: round_to(t, t.dtype) for name, t in tensors.items() if self._weights.get(name) != digests[name]
@@ -59,6 +61,24 @@ class LoadedModel:
             copy_tensors(changed, self.module.state_dict(), cached)
         self._weights = digests
         return len(changed)
+
+    def _match(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        """Like transformers, leave out with a warning what the module has no place for, such as a value head."""
+        self.warning = None
+        with suppress(WeightsmithError):
+            return match_parameters(checkpoint, self.module)
+        names = self.module.state_dict().keys()
+        try:
+            tensors = match_parameters(checkpoint, self.module, names)
+        except WeightsmithError as error:
+            problems = str(error).split("\n", 1)[-1]  # the first line advises those who built a module themselves
+            raise WeightsmithError(
+                f"{self.label} does not fit its {CONFIG}. Is it the right one?\n{problems}"
+            ) from None
+        used = {tensor.key for tensor in tensors.values()}
+        unused = [name for name, t in list_parameters(checkpoint).items() if name not in names and t.key not in used]
+        self.warning = f"{self.label} is scored without {abridge(unused)}, for which its {CONFIG} has no place"
+        return tensors
 
     def _follow_side_files(self, files: SideFiles) -> None:
         names = {CONFIG, GENERATION_CONFIG, *files.tokenizer, *files.templates}

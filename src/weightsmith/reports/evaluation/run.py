@@ -25,11 +25,13 @@ def run(
 ) -> Evaluation:
     """Score the models by their labels. If `against` is given, it is the first of them."""
     loaded.template, warnings = scoring.find_template(models.values())
+    warnings += scoring.list_warnings()
     examples, reference, scores = scoring.count_examples("all"), None, {}
     with run_repeatably(loaded.threads):
         for label, checkpoint in models.items():
             progress(f"Scoring {label}")
             loaded.load(checkpoint)
+            warnings += filter(None, [loaded.warning])
             scores[label] = scoring.score(loaded, reference=reference)
             if label == against:
                 reference, loaded = loaded, replace(loaded)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.engine.code_digest import digest_code
 from weightsmith.engine.digest import digest
-from weightsmith.errors import WeightsmithError, refuse
-from weightsmith.reports.evaluation.data import Chat, Split, select
+from weightsmith.errors import WeightsmithError, abridge, refuse
+from weightsmith.reports.evaluation.data import Chat, Split, list_unknown_roles, select
 from weightsmith.reports.evaluation.metrics import Metric, Scores
 from weightsmith.reports.evaluation.tasks import Tasks
 from weightsmith.sidefiles import CONFIG
@@ -60,6 +60,10 @@ class Scoring:
         fate = f"gets that of {lender}" if template else "is asked without one"
         return template, [f"{label} has no chat template, and {fate}" for label, own in templates if not own]
 
+    def list_warnings(self) -> list[str]:
+        roles = list_unknown_roles(self.chats)
+        return [f'messages by {abridge(roles)} are not scored; give any replies the role "assistant"'] if roles else []
+
     def score(self, model: "LoadedModel", split: Split = "all", reference: "LoadedModel | None" = None) -> Scores:
         from weightsmith.reports.evaluation.losses import score_chats, score_text
         from weightsmith.reports.verify.loading import explain_errors
@@ -81,6 +85,7 @@ class Scoring:
 def check_scorable(model: Checkpoint) -> None:
     model.expect(Kind.WEIGHTS)
     if lacking := CONFIG if CONFIG not in model.files else "" if model.files.tokenizer else "tokenizer":
-        raise WeightsmithError(
-            f"{model.label} has no {lacking}, so it cannot be run. Add one with `weightsmith convert --config MODEL`."
+        way_out = (
+            "Supply one with `config`" if lacking == CONFIG else "Add one with `weightsmith convert --config MODEL`"
         )
+        raise WeightsmithError(f"{model.label} has no {lacking}, so it cannot be run. {way_out}.")

@@ -46,7 +46,10 @@ class Tasks:
         if self.include_path is not None and not os.path.isdir(self.include_path):
             raise WeightsmithError(f"`include_path` needs a folder of tasks in YAML, and {self.include_path} is none.")
         with self._run_harness(f"lm-eval cannot load {abridge(self.names)}"):
-            loaded = self._find_tasks().load(list(self.names))
+            try:
+                loaded = self._find_tasks().load(list(self.names))
+            except StopIteration:  # which is all that `datasets` says of it
+                raise WeightsmithError(f"A data file of {abridge(self.names)} is empty. Add examples to it.") from None
             for task in loaded["tasks"].values():
                 if (own := task.get_config("num_fewshot")) != 0:  # a task's own 0 stands, as on lm-eval's command line
                     task.set_config("num_fewshot", (own or 0) if self.num_fewshot is None else self.num_fewshot)
