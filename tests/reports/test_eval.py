@@ -257,9 +257,9 @@ def test_a_missing_config_can_be_supplied():
 def test_a_model_that_transformers_loads_with_a_warning_is_scored():
     head = torch.linspace(-1, 1, 128).reshape(8, 16)
     write_llama("loose", tied=True, extra={"lm_head.weight": head, "v_head.weight": head[:1] + 1})
-    write_llama("untied", extra={"lm_head.weight": head})
+    write_llama("oracle", tied=True, extra={"lm_head.weight": head})  # load_model allows no unexpected tensor
     found = ws.evaluate("loose", text=DOCUMENTS)
-    assert found.scores["loose"]["text.loss"].value == pytest.approx(compute_loss("untied"), rel=1e-6)
+    assert found.scores["loose"]["text.loss"].value == pytest.approx(compute_loss("oracle"), rel=1e-6)
     assert found.warnings == ("loose is scored without v_head.weight, for which its config.json has no place",)
     write_llama("lacking", extra={NORM: None})
     message = refused("eval", "lacking", "--text", "text.jsonl")
