@@ -100,6 +100,19 @@ def test_what_a_config_leaves_out_keeps_the_dense_classs_default(kind):
     assert (sparse.config.sliding_window or None) == getattr(dense.config, "sliding_window", None)
 
 
+def test_a_head_dim_of_null_keeps_its_meaning():
+    write_dense("mistral", ["base"])
+    write_json("base/config.json", read_json("base/config.json") | {"head_dim": None})
+    build(upcycling(shared_experts=SILENT))
+    torch.testing.assert_close(compute_logits(load_model("out")), compute_logits(load_model("base")), rtol=0, atol=2e-5)
+
+
+def test_keys_that_change_nothing_are_not_refused():
+    write_llama("base")
+    config = upcycling(experts=[{"source_model": "base", "negative_prompts": ["a"]}] * 2, num_experts_per_tok=2)
+    assert "prompts have no effect on random gates" in build(config).err
+
+
 def test_a_shared_expert_without_prompts_adds_its_whole_output(stored):
     config = config_of("llama", gate_mode="cheap_embed", shared_experts=[{"source_model": "llama-b"}])
     ws.moe(config | {"experts": config["experts"][::2]}).save("shared")
@@ -209,6 +222,7 @@ def test_what_the_architecture_cannot_express_is_refused_by_name(kind, settings,
     [
         (upcycling(gate_mode="hiden"), "Did you mean hidden?"),
         (upcycling(expert_per_token=1), "Did you mean experts_per_token?"),
+        (upcycling(num_experts_per_tok=1), "the key that counts is experts_per_token, which is 2"),
         (upcycling(1), "experts_per_token: each token cannot go to 2 of 1 experts"),
         (upcycling(0), "experts: list from 1"),
         (upcycling(base_model=None), "base_model: expected text"),
@@ -242,6 +256,13 @@ def test_the_tokenizer_keeps_its_class_under_the_new_type_of_model():
     write_json("base/tokenizer_config.json", {})
     build(upcycling(shared_experts=SILENT))
     assert load_tokenizer("out").tokenize("ab12") == ["ab", "12"]  # Qwen's class would split the digits
+
+
+def test_the_tokenizer_keeps_the_roles_that_its_class_gave_it():
+    write_dense("llama", ["base"])
+    write_byte_level("base", [*"abcd"], ["<|endoftext|>"], tokenizer_class="GPT2Tokenizer")
+    build(upcycling())
+    assert load_tokenizer("out").eos_token == load_tokenizer("base").eos_token == "<|endoftext|>"
 
 
 def test_prompts_are_not_cut_or_padded_as_the_tokenizers_last_call_was(stored):

@@ -31,11 +31,17 @@ def read_roles(files: SideFiles, vocabulary: Vocabulary) -> dict[str, str]:
 
 
 def with_tokenizer_class_named(files: SideFiles) -> SideFiles:
-    """Prepare a tokenizer for a model of another type. Where no class is named, transformers would go by that type."""
-    if files.json(TOKENIZER_CONFIG).get(_CLASS_KEY) or not (vocabulary := read_vocabulary(files)):
+    """Prepare a tokenizer for a model of another type. Where no class is named, transformers would go by that type.
+
+    For some types, such as mistral, it ignores the class, so the roles that were left to the class are spelled out.
+    """
+    named = files.json(TOKENIZER_CONFIG).get(_CLASS_KEY)
+    if (named and read_special_token(files, "eos_token")) or not (vocabulary := read_vocabulary(files)):
         return files
     for role, text in read_roles(files, vocabulary).items():
         files = with_special_token(files, role, text)
+    if named:
+        return files
     usual = _CLASSES.get(next(name for name in VOCABULARY_FILES if name in files), "LlamaTokenizer")
     settings = files.json(TOKENIZER_CONFIG) | {_CLASS_KEY: files.config.get(_CLASS_KEY) or usual}
     return files.with_json(TOKENIZER_CONFIG, settings)

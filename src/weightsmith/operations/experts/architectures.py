@@ -67,7 +67,8 @@ def read_dense_settings(base: Checkpoint) -> dict[str, Any]:
             f"The base_model {base.label} {found}. Give a causal language model of one of the types "
             f"{abridge(_DEFAULTS)}, for which transformers has a mixture of experts that computes alike."
         )
-    settings = dict(config)
+    # Mistral's configs often give null for head_dim, which Qwen's sparse classes would take for the number itself.
+    settings = {key: value for key, value in config.items() if (key, value) != ("head_dim", None)}
     for key, value in (_SHARED_DEFAULTS | {"tie_word_embeddings": False} | _DEFAULTS[kind]).items():
         settings.setdefault(key, value)
     if type(layers := settings["num_hidden_layers"]) is not int or not 0 < layers <= MOST_LAYERS:

@@ -40,14 +40,17 @@ def parse_config(documents: Sequence[object], label: str, warnings: list[str]) -
     entry = YamlValue(documents[0], label)
     if "merge_method" in entry.mapping() and "experts" not in entry.mapping():
         raise entry.error("this is a recipe for a merge. Run it with `weightsmith merge`")
-    keys = _read_fields(entry, list(MoeConfig.__annotations__), warnings)
+    keys = _read_fields(entry, [*MoeConfig.__annotations__, "num_experts_per_tok"], warnings)
     modes = (*HIDDEN_GATES, "cheap_embed", *RANDOM_GATES)
     mode = keys["gate_mode"].choice("gate mode", modes) if keys["gate_mode"] else modes[0]
     if not 1 <= len(listed := keys["experts"].items()) <= MOST_EXPERTS:
         raise keys["experts"].error(f"list from 1 to {MOST_EXPERTS:,} experts, each with a source_model")
-    experts = tuple(_read_expert(item, mode not in RANDOM_GATES, warnings) for item in listed)
+    experts = tuple(_read_expert(item, mode, warnings) for item in listed)
     if (chosen := keys["experts_per_token"].integer(1, MOST_EXPERTS) if keys["experts_per_token"] else 2) > len(listed):
         raise keys["experts_per_token"].error(f"each token cannot go to {chosen} of {len(listed)} experts. Lower it")
+    # Published configs often have config.json's name for it, which mergekit ignores.
+    if (stated := keys["num_experts_per_tok"]) and stated.integer(1, MOST_EXPERTS) != chosen:
+        raise stated.error(f"the key that counts is experts_per_token, which is {chosen}. Set that one instead")
     return MoeConfig(
         base_model=RecipeParser(warnings).read_reference(keys["base_model"]),
         architecture=keys["architecture"].text() if keys["architecture"] else None,
@@ -55,14 +58,16 @@ def parse_config(documents: Sequence[object], label: str, warnings: list[str]) -
         dtype=parse_dtype(keys["dtype"]),
         experts_per_token=chosen,
         experts=experts,
-        shared_experts=tuple(_read_expert(item, False, warnings) for item in keys["shared_experts"].items()),
+        shared_experts=tuple(
+            _read_expert(item, mode, warnings, is_shared=True) for item in keys["shared_experts"].items()
+        ),
     )
 
 
-def _read_expert(entry: YamlValue, needs_prompts: bool, warnings: list[str]) -> Expert:
+def _read_expert(entry: YamlValue, gate_mode: str, warnings: list[str], is_shared: bool = False) -> Expert:
     keys = _read_fields(entry, list(Expert.__annotations__), warnings)
     positive, negative = (_read_prompts(keys[f"{side}_prompts"]) for side in ("positive", "negative"))
-    if not positive and (needs_prompts or negative):
+    if gate_mode not in RANDOM_GATES and not positive and (negative or not is_shared):
         raise entry.error("give positive_prompts, texts that this expert should get; only random gates need none")
     return Expert(
         RecipeParser(warnings).read_reference(keys["source_model"]),

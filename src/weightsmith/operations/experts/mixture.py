@@ -107,11 +107,11 @@ def _warn_of_routing(
 ) -> Checkpoint:
     experts = config.experts
     if len({(opened[expert.source_model], expert.residual_scale) for expert in experts}) == 1:
-        result = result.with_note(
+        result = result.with_headline(
             "all the experts start from one model, so the result gains nothing until it is trained"
         )
     if config.gate_mode in RANDOM_GATES:
-        prompted = any(expert.positive_prompts for expert in (*experts, *config.shared_experts))
+        prompted = any(e.positive_prompts or e.negative_prompts for e in (*experts, *config.shared_experts))
         result = result.with_warning(f"prompts have no effect on {config.gate_mode} gates") if prompted else result
         return result.with_headline("the routers are random, so train the model before you use it")
     prompts = [(sorted(expert.positive_prompts), sorted(expert.negative_prompts)) for expert in experts]
