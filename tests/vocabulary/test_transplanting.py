@@ -106,7 +106,7 @@ def test_shared_rows_are_kept_and_new_ones_follow_the_method(method, pair):
     old_ids, old, new_ids, donor = pair
     outcome = succeeds(*COMMAND, "--method", method)
     assert f"52 of the 56 tokens (92.9%) are shared, and keep their rows; 4 get new rows by {method}" in outcome.out
-    assert not outcome.err and load_model("out").config.vocab_size == 60
+    assert not outcome.err and "appended" not in outcome.out and load_model("out").config.vocab_size == 60
     assert load_tokenizer("out").encode("abc hh") == load_tokenizer("donor").encode("abc hh")
     out = read_tensors("out")
     for name in (EMBEDDING, HEAD):
@@ -222,7 +222,9 @@ def test_word_pieces_match_by_their_bytes():
     for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         Path("donor", name).unlink()
     Path("donor/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\n##b\n")
-    assert "no token that ends a text" in succeeds(*COMMAND, "--method", "mean").err
+    edit_json("donor/config.json", model_type="bert")
+    warnings = succeeds(*COMMAND, "--method", "mean").err
+    assert "no token that ends a text" in warnings and "donor has no tokenizer.json" in warnings
     assert torch.equal(read_tensors("out")[HEAD][5:], old[HEAD][[ids[" a"], ids["b"]]])
     assert load_tokenizer("out").encode("AB") == [2, 5, 6, 3]
 
@@ -253,7 +255,9 @@ def test_a_donors_template_and_stop_tokens_take_over():
     roles = {"bos_token": "<begin>", "eos_token": "<eot>", "chat_template": "{{ bos_token }}a<eot>"}
     new_ids, _ = write_side("donor", COMMON[::-1], ("<end>", "<x>", "<y>", "<eot>", "<begin>"), settings=roles)
     edit_json("donor/generation_config.json", eos_token_id=[0, 3])
-    assert "<eot> from <im_end>, <begin> from <im_start>" in succeeds(*COMMAND).out
+    outcome = succeeds(*COMMAND)
+    assert "<eot> from <im_end>, <begin> from <im_start>" in outcome.out
+    assert "template of donor replaces the one that model was trained with" in outcome.err
     model, generation = load_model("out"), read_json("out/generation_config.json")
     assert load_tokenizer("out").apply_chat_template([{}])["input_ids"] == [4, new_ids["a"], 3]
     assert torch.equal(model.lm_head.weight[[4, 3]], old[HEAD][[1, 2]]) and not Path("out/tekken.json").exists()
@@ -266,6 +270,34 @@ def test_a_donors_template_and_stop_tokens_take_over():
         "suppress_tokens": [new_ids["a"]],
         "bad_words_ids": [[new_ids["b"]]],
     }
+
+
+def test_the_donors_special_tokens_stay_special_when_the_models_template_takes_their_roles():
+    write_chat_model(), write_sentencepiece("donor", as_json=False)
+    assert "template" not in succeeds(*COMMAND).err
+    tokenizer = load_tokenizer("out")
+    assert tokenizer.eos_token == "<im_end>" and tokenizer.encode("<s></s>", add_special_tokens=False) == [1, 2]
+
+
+def put_around_texts(folder, template):
+    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    special = [(token.content, id) for id, token in tokenizer.get_added_tokens_decoder().items()]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=special)
+    tokenizer.save(f"{folder}/tokenizer.json")
+
+
+def test_the_token_that_starts_a_text_is_never_lost_or_made_up_quietly():
+    _, old = write_side("model", COMMON)
+    write_side("donor", COMMON, ["<end>"], settings={"eos_token": "<end>"})
+    put_around_texts("model", "<s> $A")
+    assert "start each prompt with <s>" in succeeds(*COMMAND).err
+    assert torch.equal(read_tensors("out")[EMBEDDING][load_tokenizer("out").encode("<s>")], old[EMBEDDING][[1]])
+    warnings = succeeds("transplant-tokenizer", "donor", "--donor", "model", "-o", "back").err
+    assert "puts <s> before each text, which donor has never seen" in warnings
+    write_side("other", COMMON, ["<go>"], settings={"bos_token": "<go>"})
+    assert "start each prompt with <go>" in succeeds(*COMMAND[:3], "other", "-o", "renamed").err
+    put_around_texts("other", "<go> $A")
+    assert "before each text" not in succeeds(*COMMAND[:3], "other", "-o", "same").err
 
 
 def test_every_token_that_has_the_row_of_a_stop_token_stops():
@@ -285,10 +317,7 @@ def test_a_token_that_the_config_names_is_appended():
 def test_warnings_on_numbers_the_ends_of_a_text_and_a_class_that_transformers_imposes():
     write_dense("qwen2", ["model"], vocab_size=5 + len(COMMON))
     write_byte_level("model", [*COMMON, "1", "2"]), write_side("donor", [*COMMON, "1", "2", "12"])
-    for path, template in (("model/tokenizer.json", "<s> $A"), ("donor/tokenizer.json", "$A </s>")):
-        tokenizer, special = tokenizers.Tokenizer.from_file(path), [("<s>", 1), ("</s>", 2)]
-        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(template, special_tokens=special)
-        tokenizer.save(path)
+    put_around_texts("model", "<s> $A"), put_around_texts("donor", "$A </s>")
     warnings = succeeds(*COMMAND).err
     assert "split numbers differently" in warnings and "'12'" in warnings and "expects <s> before each" in warnings
     assert "puts </s> after each text" in warnings and "PreTrainedTokenizerFast.from_pretrained" in warnings

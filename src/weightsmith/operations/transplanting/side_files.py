@@ -12,7 +12,7 @@ from weightsmith.sidefiles import CONFIG, TOKENIZER, TOKENIZER_CONFIG, SideFiles
 from weightsmith.tokenizer import chat, editing
 from weightsmith.tokenizer.roles import read_roles, with_tokenizer_class_named
 from weightsmith.tokenizer.splitting import list_template
-from weightsmith.tokenizer.vocabulary import read_token_flags
+from weightsmith.tokenizer.vocabulary import SENTENCEPIECE_FILES, read_token_flags
 
 MISTRAL_TOKENIZER = "tekken.json"  # which transformers prefers to the other files
 # For these types of model, transformers 5's AutoTokenizer builds this class whatever the files say.
@@ -31,10 +31,14 @@ def keeps_template(model: Checkpoint, donor: Checkpoint) -> bool:
 
 
 def list_needed_ids(model: Checkpoint, donor: Checkpoint, old: Tokens, new: Tokens, kept: set[int]) -> list[int]:
-    """List the model's tokens to append: those that its template or its config names, and the donor has none for."""
+    """List the model's tokens to append: those that it cannot do without, and that the donor has none for.
+
+    They are the ones that its template or its config names, and the one that it expects before each text.
+    """
     in_chat = chat.list_chat_tokens(model.files, old.vocabulary) if keeps_template(model, donor) else []
-    named = {old.vocabulary.ids[text] for text in in_chat} | (set(_list_config_ids(model.files.config)) - kept)
-    return sorted(id for id in named & old.spellings.keys() if old.vocabulary.tokens[id] not in new.vocabulary.ids)
+    start = old.vocabulary.ids.get(_find_ends(model.files, old)[0] or "")
+    named = {old.vocabulary.ids[text] for text in in_chat} | ({*_list_config_ids(model.files.config), start} - kept)
+    return sorted(id for id in old.spellings if id in named and old.vocabulary.tokens[id] not in new.vocabulary.ids)
 
 
 def _list_config_ids(section: Mapping[str, Any]) -> Iterator[int]:
@@ -56,8 +60,11 @@ def swap_tokenizer(
     files = files.with_files({**given.tokenizer, **given.templates, **tekken})
     files = _with_length_of(files.patch(CONFIG, {}, remove=["tokenizer_class"]), model.files)
     texts = {id: old.vocabulary.tokens[source] for id, source in sources.items() if id >= new.vocabulary.size}
-    flags = {text: old.vocabulary.added.get(text) or read_token_flags({"special": True}) for text in texts.values()}
-    files = editing.with_tokens(files, new.vocabulary, {id: editing.Token(t, flags[t]) for id, t in texts.items()})
+    # A token that only its role makes special would become plain text once the model's template takes that role.
+    roles = {id: new.vocabulary.tokens[id] for id in new.roles.values() if keeps_template(model, donor)}
+    listed = {id: text for id, text in roles.items() if text not in new.vocabulary.added} | texts
+    flags = {text: old.vocabulary.added.get(text) or read_token_flags({"special": True}) for text in listed.values()}
+    files = editing.with_tokens(files, new.vocabulary, {id: editing.Token(t, flags[t]) for id, t in listed.items()})
 
     files = editing.with_ids_changed(files, {source: id for id, source in reversed(sources.items())}.get)
     for key in _ROLE_IDS[:3]:
@@ -73,8 +80,10 @@ def swap_tokenizer(
     result = replace(model, files=files).with_note(f"config from {model.name}, and tokenizer from {donor.name}")
     if chat.read_chat_template(files):
         result = result.with_note(f"chat template from {(model if keeps_template(model, donor) else donor).name}")
-    result = result.with_note("tokens appended, since the model's template or config needs them", texts.values())
+    if texts:
+        result = result.with_headline("tokens appended to the donor's, since the model needs them", texts.values())
     result = result.with_note("stop tokens", chat.list_stop_tokens(files))
+    result = _warn_of_start(result, model, donor, old, new, sources)
     return with_classifier_pad_id(_warn_of_losses(result, model, donor, old, new))
 
 
@@ -95,13 +104,33 @@ def _check_positions(model: Checkpoint, files: SideFiles) -> None:
         )
 
 
+def _warn_of_start(
+    result: Checkpoint, model: Checkpoint, donor: Checkpoint, old: Tokens, new: Tokens, sources: Mapping[int, int]
+) -> Checkpoint:
+    """Warn where texts will not start as the model learned. Every later token attends to the first."""
+    start, new_start = _find_ends(model.files, old)[0], _find_ends(donor.files, new)[0]
+    row = sources.get(new.vocabulary.ids.get(new_start or "", -1))
+    if start and row != (expected := old.vocabulary.ids.get(start)):
+        heir = next((new.vocabulary.tokens.get(id) for id, source in sources.items() if source == expected), None)
+        return result.with_warning(
+            f"{model.name} expects {start} before each text, and the new tokenizer puts {new_start or 'nothing'} "
+            f"there; start each prompt with {heir or start}"
+        )
+    if new_start and row is None:
+        return result.with_warning(
+            f"the new tokenizer puts {new_start} before each text, which {model.name} has never seen; "
+            "encode prompts with add_special_tokens=False"
+        )
+    return result
+
+
 def _warn_of_losses(result: Checkpoint, model: Checkpoint, donor: Checkpoint, old: Tokens, new: Tokens) -> Checkpoint:
-    """Warn where texts will not start or end as the model learned, or will not be split by the donor's rules."""
-    (start, old_end), (new_start, end) = _find_ends(model.files, old), _find_ends(donor.files, new)
-    if start and not new_start:
+    """Warn where chats and the ends of texts are not as the model learned, or the donor's rules may not apply."""
+    old_end, end = _find_ends(model.files, old)[1], _find_ends(donor.files, new)[1]
+    if chat.read_chat_template(model.files) not in (None, chat.read_chat_template(result.files)):
         result = result.with_warning(
-            f"{model.name} expects {start} before each text, and the new tokenizer puts nothing there; "
-            "start each prompt with the token that took its row"
+            f"the chat template of {donor.name} replaces the one that {model.name} was trained with; to keep that "
+            "one, give a donor that has no template"
         )
     if end and not old_end:
         result = result.with_warning(
@@ -117,6 +146,11 @@ def _warn_of_losses(result: Checkpoint, model: Checkpoint, donor: Checkpoint, ol
         result = result.with_warning(
             f"for a {kind} model, transformers 5's AutoTokenizer splits text as {imposed} does, whatever the files "
             "say; load the tokenizer with PreTrainedTokenizerFast.from_pretrained, or from the donor"
+        )
+    if kind != donor.files.config.get("model_type") and not {TOKENIZER, *SENTENCEPIECE_FILES} & set(result.files):
+        result = result.with_warning(
+            f"{donor.name} has no {TOKENIZER}, without which transformers 5 loads no tokenizer for some types of "
+            "model, such as mistral; if it fails, save the donor's tokenizer with transformers first"
         )
     return result
 
