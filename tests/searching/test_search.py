@@ -76,6 +76,14 @@ def test_it_says_when_no_candidate_beats_an_input():
     assert "warning: No candidate beats" in succeeds(*line, "-o", "quiet", "-q").err
 
 
+def test_the_model_card_names_no_local_path():
+    Path("score.py").write_text("def plain(model, tokenizer):\n    return 0")
+    here = Path.cwd()
+    succeeds(*COMMAND, "--vary", "s=0.1,0.5", "--scorer", f"{here}/score.py:plain", "--study", here / "study")
+    card = Path("out/README.md").read_text()
+    assert "--vary s=0.1,0.5 --text text.jsonl --scorer score.py:plain" in card and str(here) not in card
+
+
 def test_a_winner_that_equals_the_base_is_still_written(family):
     recipe = recipe_of("task_arithmetic", {"a": {"weight": "w"}}, "base")
     found = ws.search(recipe, vary={"w": [0, 1]}, scorer=closeness(family["base"]))

@@ -31,12 +31,15 @@ def _spell(parameter: Any, value: Any) -> Iterator[str]:
 
 
 def _without_folders(text: str) -> str:
-    """Shorten each path in a value, which may be PATH, NAME=PATH, PATH+PATH or PATH#NAME, to its last part."""
+    """Shorten each path in a value to its last part.
+
+    A value may be PATH, NAME=PATH, PATH+PATH, PATH,PATH, PATH#NAME or PATH:NAME.
+    """
     if _is_private(text):
         return os.path.basename(os.path.abspath(os.path.expanduser(text)))
-    for mark in re.finditer(r"[=+#]", text):
+    for mark in re.finditer(r"[=+#,]|:(?!/)", text):
         before, after = text[: mark.start()], text[mark.end() :]
-        if _is_private(before) or (mark[0] != "#" and (before.isidentifier() or mark[0] == "+")):
+        if _is_private(before) or mark[0] in "+," or (mark[0] == "=" and before.isidentifier()):
             return _without_folders(before) + mark[0] + _without_folders(after)
     return text
 
