@@ -114,7 +114,7 @@ def test_shared_rows_are_kept_and_new_ones_follow_the_method(method, pair):
         assert np.array_equal(rows(out[name], new_ids, kept), rows(old[name], old_ids, kept))
         if method in ORACLES:
             theirs = (rows(donor[name], new_ids, words) for words in (NEW, COMMON))
-            expected = ORACLES[method](*theirs, rows(old[name], old_ids, COMMON))
+            expected = ORACLES[method](*theirs, rows(old[name], old_ids, COMMON) - mean) + mean
         elif method == "subword":
             pieces = (["ab", "c"], [" a", "bh"], ["h", "h"], ["g", "f", "e"])
             expected = [rows(old[name], old_ids, words).mean(0) for words in pieces]
@@ -128,8 +128,21 @@ def test_shared_rows_are_kept_and_new_ones_follow_the_method(method, pair):
 def test_the_rows_are_mergekits(method):
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
     succeeds(*COMMAND, "--method", method, "-k", 4)
-    out, theirs = read_tensors("out"), read_tensors(f"theirs/{method}.safetensors")
-    torch.testing.assert_close({name: out[name] for name in theirs}, theirs, rtol=0, atol=1e-5)
+    for name, theirs in read_tensors(f"theirs/{method}.safetensors").items():
+        gaps, mean = read_tensors("out")[name] - theirs, read_tensors("model")[name].mean(0)
+        if method == "omp":  # whose weights mergekit does not complete with the mean row
+            gaps -= torch.outer(gaps @ mean / (mean @ mean), mean)
+        assert gaps.abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("method", [*ORACLES, "subword", "mean", "john_hewitt"])
+def test_new_rows_keep_an_offset_that_all_rows_share(method, pair):
+    """It changes no probability, and GPT-2's is large."""
+    before = ws.transplant_tokenizer("model", "donor", method=method)[HEAD].read()
+    write_tensors("model", pair[1] | {HEAD: pair[1][HEAD] + 5})
+    np.testing.assert_allclose(
+        ws.transplant_tokenizer("model", "donor", method=method)[HEAD].read(), before + 5, atol=1e-4
+    )
 
 
 @settings(max_examples=25)

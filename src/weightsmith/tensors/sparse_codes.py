@@ -62,10 +62,15 @@ class EqualWeights(Statistic[Any]):
 
 @dataclass(frozen=True)
 class DecodedRows(Computed):
-    """`codes @ dictionary`, for which only the rows that have a weight are read."""
+    """`codes @ dictionary`, for which only the rows that have a weight are read.
+
+    What a row's weights lack of 1 goes to the mean row. A head's rows can share a large offset, as GPT-2's do, and a
+    row with only a part of it would win or lose against all the others.
+    """
 
     codes: Codes
     dictionary: Tensor
+    mean: Statistic[Array]
 
     rereads = True
 
@@ -73,8 +78,9 @@ class DecodedRows(Computed):
         return ((node, node.bounds) for node in self.inputs)
 
     def compute(self, box: Box, evaluator: Evaluator) -> Array:
-        codes, width = self.codes.evaluate(evaluator)[box[0]].astype(self.precision), box[1].stop - box[1].start
-        used, total = np.unique(codes.indices), np.zeros((codes.shape[0], width), self.precision)
+        codes, mean = self.codes.evaluate(evaluator)[box[0]], self.mean.evaluate(evaluator)[0, box[1]]
+        total = np.outer(1 - codes.sum(1), mean).astype(self.precision)
+        used, codes = np.unique(codes.indices), codes.astype(self.precision)
         for start in range(0, used.size, step := max(1, TILE // self.shape[1])):
             picks = used[start : start + step]
             total += codes[:, picks] @ _gather(self.dictionary, picks, total.dtype, evaluator)[:, box[1]]

@@ -19,7 +19,7 @@ from weightsmith.tensors.sparse_codes import (
     pursue_orthogonally,
     weigh_neighbours,
 )
-from weightsmith.tensors.statistics import repeat_mean
+from weightsmith.tensors.statistics import AxisMean, repeat_mean
 from weightsmith.tensors.stored import zeros
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import take
@@ -55,15 +55,16 @@ def _map_rows(function: Callable[..., Tensor], new: NewTokens, space: Space) -> 
 def _code_rows(encode: Callable[..., tuple[Array, Array]], new: NewTokens, space: Space) -> Tensor:
     theirs, ours = new.shared.T
     codes = SparseCodes(encode, take(space.donor, new.ids), take(space.donor, theirs), new.k)
-    return _decode(new.codes.setdefault(space.donor, codes), take(space.matrix, ours), new)
+    return _decode(new.codes.setdefault(space.donor, codes), take(space.matrix, ours), new, space)
 
 
 def _average_pieces(new: NewTokens, space: Space) -> Tensor:
-    return _decode(EqualWeights(new.pieces, space.matrix.shape[0]), space.matrix, new)
+    return _decode(EqualWeights(new.pieces, space.matrix.shape[0]), space.matrix, new, space)
 
 
-def _decode(codes: Codes, dictionary: Tensor, new: NewTokens) -> Tensor:
-    return DecodedRows(dictionary.dtype, (new.ids.size, dictionary.shape[1]), codes, dictionary)
+def _decode(codes: Codes, dictionary: Tensor, new: NewTokens, space: Space) -> Tensor:
+    mean = AxisMean(take(space.matrix, new.known), 0)
+    return DecodedRows(dictionary.dtype, (new.ids.size, dictionary.shape[1]), codes, dictionary, mean)
 
 
 def _draw_normal(new: NewTokens, space: Space) -> Tensor:
