@@ -16,7 +16,13 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - Walk-throughs: []
+  - Walk-throughs:
+      - guides/index.md
+      - guides/chat.md
+      - guides/qlora-to-gguf.md
+      - guides/training-run.md
+      - guides/delta.md
+      - guides/merge.md
   - Merging:
       - averaging.md
       - merging.md

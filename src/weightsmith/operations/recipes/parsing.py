@@ -86,6 +86,8 @@ class RecipeParser:
         return tuple(point.switch() if is_switch else point.number(*bounds) for point in points)
 
     def read_recipe(self, entry: YamlValue) -> Recipe:
+        if entry.is_mapping and "experts" in entry.value and "merge_method" not in entry.value:
+            raise entry.error("this is a config for a mixture of experts. Run it with `weightsmith moe`")
         keys = self.read_fields(entry, *Recipe.__annotations__, "tokenizer_source")
         _require_one(entry, keys, "models", "slices", "modules")
         if keys["tokenizer"] and keys["tokenizer_source"]:
