@@ -33,7 +33,9 @@ CLASSIFIER = "AutoModelForSequenceClassification"
 
 def read_side_files(folder):
     return {
-        name: data for name, data in read_files(folder).items() if name not in ("model.safetensors", "weightsmith.json")
+        name: data
+        for name, data in read_files(folder).items()
+        if name not in ("model.safetensors", "README.md", "weightsmith.json")
     }
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import weightsmith as ws
 from support import FIXTURES, SMOL_BASE, SMOL_CHAT, deltas
 from support.cli import refused, succeeds
-from support.jobs import interrupted_at
+from support.jobs import interrupted_at, without_record
 from support.models import (
     EMBEDDING,
     HEAD,
@@ -38,7 +38,7 @@ DTYPES = [torch.bfloat16, torch.half, torch.float, torch.double, torch.float8_e5
 
 
 def side_files(folder):
-    return {n: data for n, data in read_files(folder).items() if "safetensors" not in n and n != "weightsmith.json"}
+    return {n: data for n, data in without_record(read_files(folder)).items() if "safetensors" not in n}
 
 
 def round_trip(*options):
@@ -199,8 +199,7 @@ def test_a_paddle_model_comes_back_as_one(pair):
         ws.convert(folder, to="paddle").save(folder + "-paddle")
     ws.make_delta("base-paddle", "target-paddle").save("delta")
     ws.apply_delta("base-paddle", "delta").save("out")
-    out, expected = read_files("out"), read_files("target-paddle")
-    assert out | {"weightsmith.json": b""} == expected | {"weightsmith.json": b""}
+    assert without_record(read_files("out")) == without_record(read_files("target-paddle"))
 
 
 def test_it_is_a_lazy_checkpoint(made):

@@ -14,6 +14,7 @@ import torch
 
 import weightsmith as ws
 from support.cli import cli, refused, succeeds
+from support.jobs import without_record
 from support.models import (
     NORM,
     QUERY,
@@ -140,7 +141,7 @@ def test_a_mount_point_is_filled_file_by_file_with_the_config_last(mount_point):
     assert mount_point[-1] == "config.json"
     assert mount_point.index("model.safetensors.index.json") > max(i for i, n in enumerate(mount_point) if "-of-" in n)
     succeeds(*AVERAGE, "-o", "out", "--overwrite")
-    assert {*os.listdir("out")} == {*os.listdir("a"), "weightsmith.json", "lost+found"}
+    assert {*os.listdir("out")} == {*os.listdir("a"), "README.md", "weightsmith.json", "lost+found"}
     load_model("out")
 
 
@@ -232,7 +233,7 @@ def test_dry_run_writes_nothing_and_foretells_the_files():
     planned = succeeds(*AVERAGE, "-o", "out", "--dry-run", "--json").json
     assert not Path("out").exists() and planned["dry_run"]
     succeeds(*AVERAGE, "-o", "out")
-    sizes = {name: len(data) for name, data in read_files("out").items() if name != "weightsmith.json"}
+    sizes = {name: len(data) for name, data in without_record(read_files("out")).items()}
     assert planned["files"] == sizes
 
 

@@ -61,7 +61,7 @@ def reads(monkeypatch):
 
 def blend(base, models, **shared):
     settings = {"weight": [0.5] * len(models), "density": [0.5] * len(models)}
-    return Blend(base, models, settings, {"lambda": 1.0, "normalize": True, "rescale": False} | shared, "w")
+    return Blend("w", base, models, settings, {"lambda": 1.0, "normalize": True, "rescale": False} | shared, "w")
 
 
 def ties(base, *models):

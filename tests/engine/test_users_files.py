@@ -42,7 +42,7 @@ def forget_hashes():
 @pytest.mark.parametrize("name", ["ds_config.json", "generation_config.json", "pytorch_model.bin", "README.md"])
 @pytest.mark.parametrize("has_hashes", [True, False])
 def test_a_file_added_to_a_result_is_neither_deleted_nor_replaced(name, has_hashes):
-    succeeds(*FIRST)
+    succeeds(*FIRST, "--no-write-model-card")
     if not has_hashes:
         forget_hashes()
     Path("out", name).write_text("{}")

@@ -93,7 +93,8 @@ def test_the_index_is_followed_and_the_rest_is_listed(tensors):
     touch(*clutter)
     ignored = next(note for note in succeeds(*COPY, "--json").json["notes"] if note["text"] == "ignored in model")
     assert {name.rstrip("/") for name in ignored["names"]} == {name.split("/")[0] for name in clutter}
-    assert set(os.listdir("out")) - kept == {"model.safetensors", "weightsmith.json"}
+    assert set(os.listdir("out")) - kept == {"model.safetensors", "README.md", "weightsmith.json"}
+    assert "made with weightsmith" in Path("out/README.md").read_text()
     assert_same_tensors(read_tensors("out"), tensors)
 
 
@@ -116,7 +117,7 @@ def test_an_index_and_shards_from_different_versions():
 
 def test_training_state_is_not_copied():
     state = ["optimizer.pt", "training_args.bin", "scheduler.pt", "rng_state_0.pth", "trainer_state.json"]
-    expected = {*os.listdir("model"), "weightsmith.json"}
+    expected = {*os.listdir("model"), "README.md", "weightsmith.json"}
     touch(*state, "all_results.json", "checkpoint-500/model.safetensors", "checkpoint-1000/model.safetensors")
     succeeds(*COPY)
     assert set(os.listdir("out")) == expected

@@ -13,6 +13,7 @@ import weightsmith as ws
 from support.architectures import tiny_model
 from support.cli import refused, succeeds
 from support.gguf_models import compute_logits, measure_error, read_file, write_byte_tokenizer, write_family
+from support.jobs import without_record
 from support.models import read_json, read_tensors, write_json, write_tensors
 from weightsmith.codecs import groups
 from weightsmith.codecs.packing import Packing
@@ -74,7 +75,7 @@ def test_every_fixture_decodes_to_its_expected_bytes(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_dequantised_folder_claims_nothing_else_and_loads(name):
     report = ws.convert(FIXTURES / name).save("out", sync=False)
-    assert not report.warnings and set(report.files) == {"model.safetensors", "config.json", "weightsmith.json"}
+    assert not report.warnings and set(without_record(report.files)) == {"model.safetensors", "config.json"}
     assert not [key for key in read_json("out/config.json") if "quant" in key]
     assert load("out").state_dict().keys() >= read_tensors("out").keys()
     assert not ws.inspect(FIXTURES / name).problems

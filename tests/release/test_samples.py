@@ -11,6 +11,7 @@ from safetensors import safe_open
 import weightsmith as ws
 from support import FIXTURES
 from support.cli import refused, succeeds
+from support.jobs import without_record
 from support.models import assert_same_tensors, read_files, read_json, read_tensors
 from support.pins import RELEASE, describe_file, find_breaks
 
@@ -34,7 +35,7 @@ def read_record(sample):
 
 
 def describe_folder(folder):
-    return {name: describe_file(Path(folder, name)) for name in read_files(folder) if name != "weightsmith.json"}
+    return {name: describe_file(Path(folder, name)) for name in without_record(read_files(folder))}
 
 
 @pytest.mark.parametrize("sample", KINDS)

@@ -59,7 +59,7 @@ def test_bases_and_licences_pass_through_local_results(hub):
     succeeds("extract-adapter", "chat", "--base", "org/base", "--rank", 2, "-o", "lora")
     succeeds("merge-adapter", "lora", "-o", "merged")
     succeeds("convert", "merged", *OUT)
-    assert read_metadata() == read_metadata("merged")
+    assert read_metadata() | {"base_model_relation": "finetune"} == read_metadata("merged")
     assert (read_metadata()["base_model"], read_metadata()["license_name"]) == (["org/base"], "own-terms")
 
 

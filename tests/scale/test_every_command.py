@@ -85,6 +85,6 @@ def test_a_run_on_the_hub_or_in_a_bucket(hub, bucket, models):
 
 def test_a_result_without_a_config_says_how_to_add_one(models):
     Path("alone.safetensors").write_bytes(Path("base/model.safetensors").read_bytes())
-    assert "convert --config" in succeeds("calc", "2*a", "a=alone.safetensors", "-o", "bare").err
+    assert "--config MODEL" in succeeds("calc", "2*a", "a=alone.safetensors", "-o", "bare").err
     assert not succeeds("convert", "bare", "--config", "base", "-o", "out").err
     assert Path("out/config.json").read_bytes() == Path("base/config.json").read_bytes()

@@ -13,7 +13,8 @@ def job(place=""):
 def save(output, progress, place="", **options):
     """The same job from Python."""
     model = ws.chat_vector(f"{place}subject", chat=f"{place}chat", base=f"{place}base")
-    return model.save(output, max_shard_size="100kB", progress=progress, **options)
+    command = " ".join(["weightsmith", *job(place), "-o OUT"])
+    return model.save(output, max_shard_size="100kB", progress=progress, command=command, **options)
 
 
 def interrupted_at(share):

@@ -188,7 +188,9 @@ def run_job(name):
     for line in JOBS[name].split(";"):
         succeeds(*shlex.split(line), "--no-sync")
     values = [] if _INEXACT.match(name) else None
-    files = {file: describe_file(Path("out", file), values) for file in sorted(read_files("out").keys() - {CARD})}
+    files = {
+        file: describe_file(Path("out", file), values) for file in sorted(read_files("out")) if Path(file).name != CARD
+    }
     return files, np.concatenate(values) if values else None
 
 

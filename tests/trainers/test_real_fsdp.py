@@ -76,7 +76,7 @@ def test_a_save_comes_back_bit_for_bit(runs, trained, save):
     config = () if "verl" in save else ("--config", runs / "model")
     assert not succeeds("convert", runs / "full" / save, *config, *OUT).err
     assert_same_tensors(read_tensors("out"), trained)
-    assert set(os.listdir("out")) == {*os.listdir(runs / "model"), "weightsmith.json"}
+    assert set(os.listdir("out")) == {*os.listdir(runs / "model"), "README.md", "weightsmith.json"}
 
 
 def test_a_save_is_a_model_for_every_command(runs, trained):
@@ -184,7 +184,7 @@ def test_verl_states_alpha_in_a_file_of_its_own(runs, has_mergers_config):
     assert "has an alpha of 5" in refused("merge-adapter", "save", "--alpha", 50, *OUT)
     assert not succeeds("merge-adapter", "save", *OUT).err
     assert_logits(runs, load_model("out"))
-    assert set(os.listdir("out")) == {*os.listdir(runs / "model"), "weightsmith.json"}
+    assert set(os.listdir("out")) == {*os.listdir(runs / "model"), "README.md", "weightsmith.json"}
 
 
 def test_an_adapter_converts_to_one_that_peft_loads(runs):

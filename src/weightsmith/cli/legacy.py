@@ -24,7 +24,7 @@ _MERGEKIT_OPTIONS = "intermediate-dir lora-merge-cache lora-merge-dtype transfor
 _MERGEKIT = {
     **dict.fromkeys(("-j", "--num-threads"), OldFlag("--threads")),
     "--cuda": OldFlag(takes_value=False, implies=("--device", "gpu")),
-    "-vv": OldFlag(takes_value=False, implies=("--verbose",)),
+    **dict.fromkeys(("-v", "-vv", "--verbose"), OldFlag(takes_value=False, implies=("--verbose",))),
     **dict.fromkeys(("--no-cuda", "--no-quiet"), _IGNORED_SWITCH),
     **{f"--{no}{name}": _IGNORED_SWITCH for name in _MERGEKIT_SWITCHES.split() for no in ("", "no-")},
     **{f"--{name}": _IGNORED_OPTION for name in _MERGEKIT_OPTIONS.split()},
