@@ -17,3 +17,8 @@ from weightsmith.cli.legacy import translate_old_flags
 )
 def test_translation(old, new):
     assert translate_old_flags(old.split()) == new.split()
+
+
+def test_two_old_switches_both_count():
+    arguments = translate_old_flags(["merge", "recipe.yml", "out", "--cuda", "-vv"])
+    assert arguments == ["merge", "--device", "gpu", "--verbose", "recipe.yml", "out"]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 
@@ -78,7 +79,7 @@ def translate_old_flags(arguments: Sequence[str]) -> list[str]:
         return list(arguments)
     pending = list(arguments[len(command) :])
     placed: list[tuple[int, str]] = []
-    implied: tuple[str, ...] = ()
+    implied: dict[tuple[str, ...], None] = {}  # in order, and each once
     rest: list[str] = []
     while pending:
         word = pending.pop(0)
@@ -88,11 +89,11 @@ def translate_old_flags(arguments: Sequence[str]) -> list[str]:
             continue
         if old.takes_value and not equals and pending and not pending[0].startswith("--"):
             value = pending.pop(0)
-        implied = old.implies or implied
+        implied[old.implies] = None
         if old.flag:
             rest += [old.flag, old.rewrite(value)]
         elif old.place is not None:
             placed.append((old.place, value))
     first = [value for place, value in placed if place == 0]
     last = [value for place, value in placed if place > 0]
-    return [*command, *first, *implied, *rest, *last]
+    return [*command, *first, *chain(*implied), *rest, *last]
