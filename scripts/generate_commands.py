@@ -35,7 +35,7 @@ def as_text(help):
 
 def spell(parameter):
     if parameter.param_type_name == "argument":
-        name = (parameter.metavar or parameter.name.upper()).strip("[]")
+        name = re.sub(r"^\[(.*)\](\.\.\.)?$", r"\1", parameter.metavar or parameter.name.upper())
         name += "..." * (parameter.nargs < 0 and not name.endswith("..."))
         return name if parameter.required else f"[{name}]"
     flags = ", ".join([*sorted(parameter.opts, key=len), *parameter.secondary_opts])

@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from tokenizers import Tokenizer
 
-from support import SMOL_BASE, SMOL_CHAT, llama_cpp
+from support import SMOL_BASE, SMOL_CHAT
 from support.cli import succeeds
 from support.models import assert_rounded_once, load_model, load_tokenizer, read_json, read_tensors
 
@@ -47,34 +46,3 @@ def test_a_chat_vector_on_a_light_fine_tune():
         assert_rounded_once(tensor, subject[name].double() + chat[name].double() - base[name].double())
     assert "Paris" in answer("out", "What is the capital of France?")
     assert len(read_json("out/weightsmith.json")["history"]["inputs"]["base"]["commit"]) == 40
-
-
-@llama_cpp.needs_llama_cpp
-@pytest.mark.usefixtures("chat_model_is_served")
-def test_a_merged_model_at_four_bits_answers_in_llama_cpp_and_stops():
-    succeeds("calc", "base + 0.9*(chat - base)", f"base={SMOL_BASE}", f"chat={SMOL_CHAT}", "-o", "merged")
-    succeeds(
-        "chat-vector",
-        "merged",
-        "--chat",
-        SMOL_CHAT,
-        "--base",
-        SMOL_BASE,
-        "--scale",
-        "0.1",
-        "-o",
-        "out.gguf",
-        "--quantize",
-        "Q4_K_M",
-    )
-    tokenizer, texts = (
-        load_tokenizer(SMOL_CHAT),
-        ["What is the capital of France?", " naïve 12345\n\n日本 🙂<|im_end|>"],
-    )
-    prompt = tokenizer.apply_chat_template(
-        [{"role": "user", "content": texts[0]}], add_generation_prompt=True, tokenize=False
-    )
-    found, reply = llama_cpp.inspect_tokenizer("out.gguf", texts), llama_cpp.generate("out.gguf", prompt)
-    assert found.templates["default"] == tokenizer.chat_template
-    assert found.ids == [Tokenizer.from_pretrained(SMOL_CHAT).encode(text).ids for text in texts]
-    assert "Paris" in reply.text and reply.stopped

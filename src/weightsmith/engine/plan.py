@@ -129,8 +129,8 @@ def _quantize(checkpoint: Checkpoint, options: SaveOptions, is_single_file: bool
 def _note_folder(checkpoint: Checkpoint, output_name: str) -> Checkpoint:
     if checkpoint.kind is Kind.WEIGHTS and CONFIG not in checkpoint.files:
         checkpoint = checkpoint.with_warning(
-            f"the inputs gave no {CONFIG}, which transformers needs; give their folders, not single files, "
-            "or supply one with --config MODEL"
+            f"the inputs gave no {CONFIG}, which transformers needs; supply one with --config MODEL, "
+            "or name a model's folder if you named a single file"
         )
     if output_name.lower().endswith(_OTHER_FILE_SUFFIXES):
         text = f"the output is a folder, whatever its name suggests; only {SINGLE_FILE_SUFFIX} and .gguf give one file"

@@ -66,6 +66,7 @@ def find_entry(folder: Folder, usual_names: Sequence[str]) -> str:
 def point_to_subfolders(folder: Folder, suffixes: tuple[str, ...] = WEIGHTS_SUFFIXES) -> str:
     """Advise naming a subfolder that has such files, such as a checkpoint, if there is one."""
     inner = {name.rpartition("/")[0] for name in folder.names if name.endswith(suffixes)} - {""}
+    inner = {re.sub(r"/pytorch_model_fsdp_0$", "", name) for name in inner}  # the step's folder is enough
     inner = {name for name in inner if not name.rpartition("/")[2].startswith("optimizer")}
     latest_first = sorted(inner, key=lambda name: (len(name), name), reverse=True)
     return f"There are weights in folders inside it, so name one of those: {abridge(latest_first)}." if inner else ""
