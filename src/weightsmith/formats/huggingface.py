@@ -16,8 +16,7 @@ from weightsmith.formats.quantised.declarations import RECIPE_FILE
 from weightsmith.formats.record import RECORD_KEY, build_record
 from weightsmith.formats.shards import INDEX, find_entry, point_to_subfolders, read_weights, strip_shard_number
 from weightsmith.history import LedgerEntry
-from weightsmith.naming.peft import ADAPTER_CONFIG as ADAPTER_CONFIG
-from weightsmith.naming.peft import ROOT, holds_adapter
+from weightsmith.naming.peft import ADAPTER_CONFIG, ROOT, holds_adapter
 from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.source import Folder, json_file
 

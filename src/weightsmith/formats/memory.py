@@ -8,9 +8,9 @@ import numpy as np
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.safetensors import TAGS
-from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.history import Origin
 from weightsmith.kernels.torch_arrays import to_array
+from weightsmith.naming.peft import ADAPTER_CONFIG
 from weightsmith.sidefiles import CONFIG, SideFiles
 from weightsmith.storage.source import json_file, memory_file
 from weightsmith.tensors.stored import Stored, constant

@@ -7,9 +7,10 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.formats.containers.detect import read_weights_file
 from weightsmith.formats.file_roles import sort_files
 from weightsmith.formats.folders import Request, assemble
-from weightsmith.formats.huggingface import ADAPTER_CONFIG, ADAPTER_FILES, MODEL_FILES
+from weightsmith.formats.huggingface import ADAPTER_FILES, MODEL_FILES
 from weightsmith.formats.output import OutputFile
 from weightsmith.formats.shards import read_weights, strip_shard_number
+from weightsmith.naming.peft import ADAPTER_CONFIG
 
 FORMAT = "mlx_adapter"
 WEIGHTS = "adapters.safetensors"

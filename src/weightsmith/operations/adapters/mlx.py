@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
-from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.formats.quantised.mlx import has_own_layouts, undo_layouts
 from weightsmith.naming.experts import find_orientations, fuse_experts
-from weightsmith.naming.peft import ROOT
+from weightsmith.naming.peft import ADAPTER_CONFIG, ROOT
 from weightsmith.naming.structure import Structure
 from weightsmith.operations.adapters import peft
 from weightsmith.operations.adapters.dialects import AdapterOptions

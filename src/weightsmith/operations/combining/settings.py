@@ -8,7 +8,7 @@ from weightsmith.alignment.settings import warn_of_other_config
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.file_roles import is_extra_weights
-from weightsmith.formats.huggingface import ADAPTER_CONFIG
+from weightsmith.naming.peft import ADAPTER_CONFIG
 from weightsmith.operations.adapters.tokenizers import choose_vocabulary
 from weightsmith.operations.combining.loras import MERGE_INSTEAD, Lora
 from weightsmith.sidefiles import SideFiles

@@ -5,8 +5,8 @@ from dataclasses import replace
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.file_roles import is_extra_weights
-from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.formats.registry import normalise_checkpoint, open_side_files, open_stored
+from weightsmith.naming.peft import ADAPTER_CONFIG
 from weightsmith.operations.adapters.peft.adapted_layer import MisfitError
 from weightsmith.operations.adapters.peft.config import PeftConfig, find_base_name
 from weightsmith.operations.adapters.peft.keys import Keys

@@ -10,9 +10,9 @@ from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.extra_weights import read_extra_weights
 from weightsmith.formats.file_roles import is_extra_weights
-from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.history import SaveChecks, list_origins
 from weightsmith.naming.architectures import Architecture
+from weightsmith.naming.peft import ADAPTER_CONFIG, ROOT
 from weightsmith.naming.roles import find_roles
 from weightsmith.naming.structure import Structure
 from weightsmith.operations.adapters.companions import select_known
@@ -58,7 +58,7 @@ def extract_adapter(tuned: Checkpoint, base: Checkpoint, rank: int, exclude: Seq
         if is_changed and not select_known(read_extra_weights(tuned.files[name], whole=False) or {}, Structure(base)):
             carried[name] = tuned.files[name]
     files = SideFiles({**tuned.files.tokenizer, **tuned.files.templates, **carried})
-    tensors = {f"base_model.model.{name}": tensor for name, tensor in lora.tensors.items()}
+    tensors = {ROOT + name: tensor for name, tensor in lora.tensors.items()}
     findings = (Captured(rank, tuple(lora.energies)),) if lora.energies else ()
     resized = [name for name, pair in pairs.items() if pair.base.shape != pair.tuned.shape]
     unchanged = (name for name, pair in pairs.items() if not pair.changed and name not in excluded)

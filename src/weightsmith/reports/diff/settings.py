@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.naming.paddle import ADAPTER_CONFIGS
+from weightsmith.naming.peft import ADAPTER_CONFIG
 from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG, SideFiles
 from weightsmith.tokenizer.chat import read_chat_template
 from weightsmith.tokenizer.editing import read_special_token

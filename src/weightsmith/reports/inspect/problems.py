@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError, abridge, pluralise
-from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.history import TRAINERS_FORMATS, list_origins
 from weightsmith.naming.completeness import Finding, list_findings, needs_head
 from weightsmith.naming.matching import without_wrappers
+from weightsmith.naming.peft import ADAPTER_CONFIG
 from weightsmith.naming.prefixes import without_prefix
 from weightsmith.naming.structure import Structure
 from weightsmith.reports.folding import fold_names

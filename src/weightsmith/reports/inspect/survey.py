@@ -9,12 +9,12 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.codecs.blockwise import find_scheme
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.file_roles import to_plain_utf8
-from weightsmith.formats.huggingface import ADAPTER_CONFIG
 from weightsmith.formats.registry import normalise_checkpoint
 from weightsmith.formats.shards import INDEX
 from weightsmith.history import Origin, list_origins
 from weightsmith.naming.buffers import is_stale_buffer
 from weightsmith.naming.paddle import ADAPTER_CONFIGS
+from weightsmith.naming.peft import ADAPTER_CONFIG
 from weightsmith.naming.roles import find_roles
 from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import USUAL_HEAD

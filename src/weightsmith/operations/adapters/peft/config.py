@@ -8,7 +8,7 @@ from typing import Any
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, refuse
-from weightsmith.formats.huggingface import ADAPTER_CONFIG
+from weightsmith.naming.peft import ADAPTER_CONFIG
 
 MERGE_WITH_PEFT = "Load the adapter with PEFT, and use merge_and_unload()."
 SAVE_WITH_PEFT = "A trainer's save can leave out what was not trained, so use the files of PEFT's save_pretrained."
