@@ -16,6 +16,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The walk-throughs take minutes in one piece, so they must not be what the other workers wait for."""
+    items.sort(key=lambda item: item.path.name != "test_guides.py")
+
+
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     """Tests name their files as users do, by relative paths."""

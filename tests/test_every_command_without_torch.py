@@ -204,7 +204,9 @@ def test_transplant_tokenizer(models, method):
     succeeds("transplant-tokenizer", "a", "--donor", "donor", "--method", method, "-o", "out")
     old, new = models[0]["lm_head.weight"], read_arrays("out")["lm_head.weight"]
     origin = old[3:7].mean(0) * (method == "affine")  # either method projects onto what the shared rows span
-    projected = (old[7] - origin) @ np.linalg.pinv(old[3:7] - origin, 1e-5) @ (old[3:7] - origin) + origin
+    weights = (old[7] - origin) @ np.linalg.pinv(old[3:7] - origin, 1e-5)
+    rest = origin if method == "affine" else (1 - weights.sum()) * old.mean(0)
+    projected = weights @ (old[3:7] - origin) + rest
     np.testing.assert_allclose(new, [*old[:7], projected], atol=1e-4)
 
 

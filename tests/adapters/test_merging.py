@@ -57,7 +57,7 @@ def test_weights_keep_their_dtype_and_are_rounded_once(dtype):
     assert_same_tensors({name: result[name] for name in untouched}, {name: base[name] for name in untouched})
     assert report["computed"] == 2 and 0.99 < report["retained"] <= 1
     before, after = read_files("base"), read_files("out")
-    assert after.keys() - before.keys() == {"weightsmith.json"}
+    assert after.keys() - before.keys() == {"README.md", "weightsmith.json"}
     assert all(after[name] == before[name] for name in before if name != "model.safetensors")
 
 

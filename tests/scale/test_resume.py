@@ -11,7 +11,7 @@ import pytest
 
 import weightsmith as ws
 from support.cli import cli, refused, succeeds
-from support.jobs import interrupted_at, job, plain_result, save
+from support.jobs import interrupted_at, job, plain_result, save, spell_job
 from support.models import edit_json, read_files, read_tensors, write_tensors
 from weightsmith.engine.publish import DiskStage
 from weightsmith.engine.resume import Journal
@@ -47,7 +47,7 @@ total = calls
 for number, share in enumerate(json.loads(sys.argv[1])):
     if not (child := os.fork()):
         calls, fatal = 0, max(1, round(share * total))
-        model.save(f"out{number}", max_shard_size="100kB")
+        model.save(f"out{number}", max_shard_size="100kB", command=sys.argv[2])
         os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -9
 """
@@ -69,7 +69,7 @@ def leave_half():
 def test_killed_at_20_points_and_resumed():
     seeded = random.Random(0)
     shares = [0, *(seeded.random() for _ in range(16)), 0.988, 0.994, 1]  # the last fall within publishing
-    subprocess.run([sys.executable, "-c", KILLER, json.dumps(shares)], check=True)
+    subprocess.run([sys.executable, "-c", KILLER, json.dumps(shares), spell_job()], check=True)
     expected, kept = plain_result(), 0
     for number in range(len(shares)):
         output, workspace = f"out{number}", Path(f".out{number}.weightsmith")

@@ -212,7 +212,7 @@ def test_a_second_run_is_refused_and_the_first_finishes(bucket, monkeypatch, sec
         if done > total / 2 and not messages:
             messages.append(refused(*convert(bucket, second, "--overwrite", "--resume")))
 
-    ws.convert("new").save(f"{bucket.url}/out", progress=meanwhile)
+    ws.convert("new").save(f"{bucket.url}/out", progress=meanwhile, command="weightsmith convert new -o OUT")
     assert "Another run is writing" in messages[0] and bucket.files("out") == plain_result("new")
 
 

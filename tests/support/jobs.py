@@ -10,11 +10,15 @@ def job(place=""):
     return "chat-vector", *inputs, "--max-shard-size", "100kB"
 
 
+def spell_job(place=""):
+    """As the model card shows it."""
+    return " ".join(["weightsmith", *job(place), "-o OUT"])
+
+
 def save(output, progress, place="", **options):
     """The same job from Python."""
     model = ws.chat_vector(f"{place}subject", chat=f"{place}chat", base=f"{place}base")
-    command = " ".join(["weightsmith", *job(place), "-o OUT"])
-    return model.save(output, max_shard_size="100kB", progress=progress, command=command, **options)
+    return model.save(output, max_shard_size="100kB", progress=progress, command=spell_job(place), **options)
 
 
 def interrupted_at(share):
