@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and tests run in parallel
 os.environ.setdefault("WEIGHTSMITH_VERBOSE", "1")  # many tests look for a routine note
+os.environ.setdefault("LLAMA_ARG_THREADS", "1")  # llama.cpp's threads spin while other tests hold the cores
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # No test may reach AWS or a metadata address. The endpoint is invalid on purpose; the S3 tests set their own.
@@ -17,8 +18,11 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The walk-throughs take minutes in one piece, so they must not be what the other workers wait for."""
+    # The walk-throughs take minutes in one piece, so they must not be what the other workers wait for.
     items.sort(key=lambda item: item.path.name != "test_guides.py")
+    for item in items:
+        if item.get_closest_marker("long") and not os.environ.get("WEIGHTSMITH_LONG_TESTS"):
+            item.add_marker(pytest.mark.skip(reason="set WEIGHTSMITH_LONG_TESTS=1"))
 
 
 @pytest.fixture(autouse=True)

@@ -20,8 +20,7 @@ pytestmark = pytest.mark.slow
 
 def run_examples(*arguments):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    # llama.cpp's threads wait for each other by spinning, which takes minutes while other tests hold the cores.
-    environment = os.environ | {"PATH": path, "LLAMA_ARG_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"PATH": path, "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, ROOT / "scripts/run_examples.py", *arguments]
     return subprocess.run(command, capture_output=True, encoding="utf-8", env=environment)
 

@@ -27,6 +27,7 @@ def answer(folder, question):
 
 
 @pytest.mark.usefixtures("chat_model_is_served")
+@pytest.mark.long
 def test_a_chat_vector_on_a_light_fine_tune():
     subject, tokenizer = load_model(SMOL_BASE, dtype=torch.float32), load_tokenizer(SMOL_BASE)
     batch = tokenizer("Ribosomes read messenger RNA and join amino acids into proteins.", return_tensors="pt")

@@ -32,3 +32,5 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: pip install -e ".[test]"
       - run: pytest -n auto
+        env:
+          WEIGHTSMITH_LONG_TESTS: "1"

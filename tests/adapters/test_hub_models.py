@@ -54,6 +54,7 @@ def test_a_lora_on_smollm2_is_float64_arithmetic_rounded_once_and_still_chats():
         ("google-t5/t5-small", "AutoModelForSeq2SeqLM", {"target_modules": "all-linear", "use_dora": True}),
     ],
 )
+@pytest.mark.long
 def test_older_files(name, kind, options):
     auto = getattr(transformers, kind)
     model = auto.from_pretrained(name).eval()

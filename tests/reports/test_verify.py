@@ -67,6 +67,7 @@ def test_our_merge_passes_and_bad_ones_fail(dtype):
 
 @pytest.mark.hub
 @pytest.mark.usefixtures("chat_model_is_served")
+@pytest.mark.long
 def test_on_a_real_model(monkeypatch):
     monkeypatch.setattr(scores, "DRAWS", 1)  # the verdicts rest on the median, which one draw settles
     ours = check_good_and_bad_merges(SMOL_CHAT, 0.03)["ours"]
