@@ -160,7 +160,7 @@ def _describe_lora(adapter: Checkpoint, alpha: float | None) -> Mapping[str, Any
         "lora_alpha": alpha,
         "rank_pattern": {re.escape(module): shape[0] for module, shape in downs.items() if shape[0] != rank},
         "target_modules": list(downs),
-        "modules_to_save": list(dict.fromkeys(module for module in saved if not FROZEN.search(f"{module}."))) or None,
+        "modules_to_save": list(dict.fromkeys(module for module in saved if not FROZEN.search(module))) or None,
         "use_dora": any(match["part"] == "lora_magnitude_vector" for match in parts.values()),
         "lora_bias": any(name.endswith(".bias") for name in parts),
     }

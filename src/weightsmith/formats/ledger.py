@@ -12,6 +12,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.formats.extra_weights import ComputedFile
 from weightsmith.formats.file_roles import is_extra_weights
 from weightsmith.history import LedgerEntry, Note, Origin, Renaming, SaveChecks, Step, list_origins, walk_history
+from weightsmith.naming.peft import strip_wrappers
 from weightsmith.sidefiles import LICENCE_FILE
 from weightsmith.storage.source import Source, have_equal_bytes
 from weightsmith.tensors.graph import Node, walk
@@ -140,9 +141,8 @@ class _Tracer:
 
 def _list_inner_names(name: str) -> list[str]:
     """List the names of the base's tensor and of its module within the name of an adapter's tensor."""
-    inner = re.sub(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save(\.default)?)(?=\.)", "", name)
-    module = re.sub(r"\.(lora|vera)_.*", "", inner)
-    return [inner, module]
+    inner = strip_wrappers(name)
+    return [inner, re.sub(r"\.(lora|vera)_.*", "", inner)]
 
 
 def _reach(tensors: list[Tensor], fate: str) -> dict[Hashable, str]:

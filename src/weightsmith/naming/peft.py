@@ -7,10 +7,17 @@ from weightsmith.naming.layers import find_position
 
 ADAPTER_CONFIG = "adapter_config.json"
 ROOT = "base_model.model."
-FROZEN = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")  # what a wrapper has replaced
+ROOTS = re.compile(rf"^({re.escape(ROOT)})+")  # a model can be wrapped more than once
+FROZEN = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")  # what a wrapper has replaced
+OWN_COPY = re.compile(r"\.(?:modules_to_save|ln_tuning_layers)(\.default)?(?=\.)")  # a module that is trained whole
 LORA_TENSOR = re.compile(r"(?P<module>.+)\.(?P<part>lora_(embedding_)?[ABE]|lora_magnitude_vector)(\..*)?")
 
 _ADAPTER_NAME = re.compile(r"\.(lora_\w+|modules_to_save)\.(?!(?:weight|bias)$)(?P<name>[^.]+)|\.(?P<usual>default)\b")
+
+
+def strip_wrappers(name: str) -> str:
+    """Turn a parameter's name in a PEFT model into its name in the model that PEFT wraps."""
+    return FROZEN.sub("", OWN_COPY.sub("", ROOTS.sub("", name)))
 
 
 def find_adapter_name(name: str) -> str | None:

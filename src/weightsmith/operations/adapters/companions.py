@@ -11,10 +11,9 @@ from weightsmith.formats.file_roles import is_extra_weights
 from weightsmith.formats.huggingface import MODEL_FILES, is_value_head
 from weightsmith.history import Note
 from weightsmith.naming.key_mapping import list_key_mappings
-from weightsmith.naming.peft import ROOT
+from weightsmith.naming.peft import ROOT, strip_wrappers
 from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import USUAL_HEAD
-from weightsmith.operations.adapters.peft.keys import strip_wrappers
 from weightsmith.sidefiles import MODULE_FILE
 from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.tensor import Tensor

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge, pluralise
-from weightsmith.naming.peft import ROOT
+from weightsmith.naming.peft import FROZEN, OWN_COPY, ROOTS
 from weightsmith.tensors.tensor import Tensor
 
 TOKEN_ROWS = "trainable_tokens_delta"
@@ -17,19 +17,11 @@ _START_AT_ZERO = (
     *("peanut_B", "hira_B", "hira_embedding_A", "beft_bias", "oft_R", "oft_embedding_R", "miss_block", "c3a_kernel"),
     *("shira_weight", "paca_delta", "fourierft_spectrum", "waveft_spectrum"),
 )
-_ROOT = re.compile(rf"^({re.escape(ROOT)})+")
 _SHARED = re.compile(
     r"base_model\.(?:.*\.)?(?P<name>(?:p?vera|randlora)_[AB]|vblora_vector_bank|unilora_theta_d"
     r"|tinylora_v\.\d+|frod_(?:V|s_indices|s_size)\.\w+)(\.\w+)?"
 )
 _DEFAULT_NAME = re.compile(r"(?<=\.tinylora_v)\.default(?=\.)")
-_OWN_COPY = re.compile(r"\.(?:modules_to_save|ln_tuning_layers)(\.default)?(?=\.)")
-_WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
-
-
-def strip_wrappers(key: str) -> str:
-    """Turn a parameter's name in a PEFT model into its name in the model that PEFT wraps."""
-    return _WRAPPED.sub("", _OWN_COPY.sub("", _ROOT.sub("", key)))
 
 
 class Keys:
@@ -56,8 +48,8 @@ class Keys:
             self._sort(key, tensor)
 
     def _sort(self, key: str, tensor: Tensor) -> None:
-        name, is_copy = _OWN_COPY.subn("", _ROOT.sub("", key))
-        plain, is_wrapped = _WRAPPED.subn("", name)
+        name, is_copy = OWN_COPY.subn("", ROOTS.sub("", key))
+        plain, is_wrapped = FROZEN.subn("", name)
         if shared := _SHARED.fullmatch(_DEFAULT_NAME.sub("", key)):
             self._put(self.shared, shared["name"], key, tensor)
         elif not (match := self._part.fullmatch(name)):
@@ -68,9 +60,9 @@ class Keys:
         elif ".original_module." in name:  # the copy runs in its place
             self.unused.append(key)
         elif match["part"] == TOKEN_ROWS:
-            self._put(self.token_rows, _WRAPPED.sub("", match["module"]), key, tensor)
+            self._put(self.token_rows, FROZEN.sub("", match["module"]), key, tensor)
         else:
-            layer = self.layers[_WRAPPED.sub("", match["module"])][is_wrapped]
+            layer = self.layers[FROZEN.sub("", match["module"])][is_wrapped]
             self._put(layer, match["part"] + (match["member"] or ""), key, tensor)
 
     @property
