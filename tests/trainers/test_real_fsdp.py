@@ -193,3 +193,12 @@ def test_an_adapter_converts_to_one_that_peft_loads(runs):
     succeeds("convert", "save", *OUT)
     assert read_json("out/adapter_config.json")["modules_to_save"] == ["model.norm"]
     assert_logits(runs, peft.PeftModel.from_pretrained(load_model(runs / "model"), "out"))
+
+
+def test_an_adapter_takes_the_given_config_and_keeps_its_tokenizer(runs):
+    copy_without(runs, "lora/adapter-only")
+    write_json("save/lora_train_meta.json", {"lora_alpha": 5})
+    write_tokenizer("save", WORDS, added=["<new>"])
+    adapter = ws.open("save", config=runs / "model")
+    adapter.save("out", sync=False)
+    assert adapter.config == read_json(runs / "model/config.json") and "<new>" in Path("out/tokenizer.json").read_text()

@@ -33,10 +33,11 @@ class Request:
     folder: Folder
     entry: str | None = None  # one file, if the user named one
     adapter: bool = False  # which to take from a folder that holds a model and an adapter
-    config: SideFiles | None = None  # config and tokenizer, for formats that do not store them
     layout: str | None = None
     part: str | None = None  # which of several models or adapters that were saved together
-    fills_gaps: bool = False  # whether `config` only supplies what the folder lacks
+    format: str = "huggingface"  # the module of this package that recognised it
+    lender: Checkpoint | None = None  # another model, whose config and tokenizer to take
+    only_if_needed: bool = False  # whether the lender serves only a model that has no config
 
 
 class Format(Protocol):
@@ -75,29 +76,44 @@ def assemble(request: Request, weights: WeightFiles, files: SortedFiles | None, 
         except (WeightsmithError, OSError):
             left_out[extra] = UNREADABLE
     left_out = _collapse_subfolders(left_out)
-    rules = {file: rule.text for file, rule in left_out.items()}
-    origin = Origin(name, folder.commit, path, weights.sources, side_files, weights.tensors, rules, weights.left_out)
-    origin = replace(origin, record=record, card=read_card(folder) if has_card else "")
-    return Checkpoint(
+    origin = Origin(
+        name,
+        folder.commit,
+        path,
+        weights.sources,
+        side_files,
+        weights.tensors,
+        {file: rule.text for file, rule in left_out.items()},
+        weights.left_out,
+        record,
+        request.format,
+        read_card(folder) if has_card else "",
+    )
+    checkpoint = Checkpoint(
         label,
         weights.tensors,
-        _with_lent_files(SideFiles(side_files), request, kind is Kind.WEIGHTS or holds_base(weights.tensors)),
+        SideFiles(side_files),
         origin,
         Kind(record["kind"]) if record and kind is Kind.WEIGHTS else kind,
         format,
         *read_metadata(record),
         (*weights.notes, *files.notes, *_note_left_out(name, left_out, {*weights.sources, *side_files})),
     )
+    needs_config = CONFIG not in side_files and (kind is Kind.WEIGHTS or holds_base(weights.tensors))
+    if not request.lender or (request.only_if_needed and not needs_config):
+        return checkpoint
+    # With FSDP, Trainer saves the tokenizer that it trained with, but no config.
+    keeps_own = request.only_if_needed or (request.format == "fsdp" and CONFIG not in side_files)
+    return _with_lent_files(checkpoint, request.lender, keeps_own)
 
 
-def _with_lent_files(own: SideFiles, request: Request, is_model: bool) -> SideFiles:
-    lent = request.config or SideFiles()
-    if not request.fills_gaps:
-        return own.with_files(lent)
-    if CONFIG in own or not is_model:
-        return own
-    has_tokenizer = any(name in own for name in VOCABULARY_FILES)
-    return lent.without([*lent.tokenizer, *lent.templates] if has_tokenizer else ()).with_files(own)
+def _with_lent_files(model: Checkpoint, lender: Checkpoint, keeps_own: bool) -> Checkpoint:
+    own, lent = model.files, lender.files
+    if keeps_own and any(name in own for name in VOCABULARY_FILES):
+        lent = lent.without([*lent.tokenizer, *lent.templates])
+    model = replace(model, files=lent.with_files(own) if keeps_own else own.with_files(lent))
+    model = model.with_note(f"config{' and tokenizer' if lent.tokenizer else ''} from {lender.name}")
+    return model.with_step("open", {}, {"weights": model, "config": lender})
 
 
 def _read_record(folder: Folder, weights: WeightFiles, stands_alone: bool) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from weightsmith.formats.file_roles import sort_files, to_plain_utf8
 from weightsmith.formats.folders import Format, Request
 from weightsmith.formats.gguf import is_gguf
 from weightsmith.formats.quantised import dequantise
-from weightsmith.history import TRAINERS_FORMATS, Origin, list_origins
+from weightsmith.history import TRAINERS_FORMATS, Origin, Step
 from weightsmith.naming.matching import without_wrappers
 from weightsmith.naming.prefixes import without_prefix
 from weightsmith.naming.tying import without_shared_head
@@ -58,20 +58,16 @@ def open_stored(
 ) -> Checkpoint:
     """Open a checkpoint with its names, dtypes and side files exactly as they are stored."""
     folder, entry, part = _locate_part(location, stream)
-    request = Request(folder, entry, adapter, None, layout, part, fills_gaps=config is None)
-    format = next(name for name in FORMATS if import_format(name).recognises(request))
-    loan = _loan.get() if config is None and format not in ("delta", "gguf") else None  # those describe themselves
-    lent = open_side_files(config) if config is not None else loan.lender if loan else None
-    checkpoint = import_format(format).read(replace(request, config=lent.files if lent else None))
-    origin = replace(list_origins(checkpoint.history)[0], format=format)
-    checkpoint = replace(checkpoint, history=origin)
-    if lent is None or (loan and (CONFIG in origin.side_files_by_name or CONFIG not in checkpoint.files)):
-        return checkpoint
-    if loan:
-        loan.is_used = True
-    has_its_tokenizer = any(checkpoint.files.get(name) is file for name, file in lent.files.tokenizer.items())
-    text = f"config{' and tokenizer' if has_its_tokenizer else ''} from {lent.name}"
-    return checkpoint.with_note(text).with_step("open", {}, {"weights": checkpoint, "config": lent})
+    request = Request(folder, entry, adapter, layout, part)
+    request = replace(request, format=next(name for name in FORMATS if import_format(name).recognises(request)))
+    read, loan = import_format(request.format).read, _loan.get()
+    if config is not None:
+        return read(replace(request, lender=open_side_files(config)))
+    if loan is None or request.format in ("delta", "gguf"):  # those describe themselves
+        return read(request)
+    checkpoint = read(replace(request, lender=loan.lender, only_if_needed=True))
+    loan.is_used |= isinstance(checkpoint.history, Step)  # borrowing is the only step that opening adds
+    return checkpoint
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from weightsmith.tensors.boxes import Shape
 
 
 def read(save: Save) -> Checkpoint:
-    *files, following = _list_files(save)
+    files, advice = _list_files(save)
     shapes: dict[str, Shape] = {}
     held: dict[str, list[tuple[str, Piece]]] = defaultdict(list)
     for file in files:
@@ -33,17 +33,13 @@ def read(save: Save) -> Checkpoint:
             f"{save.label} holds FSDP's flat parameters, which have lost their names and shapes: {abridge(flat)}. "
             "Load it in the trainer, and save it with SHARDED_STATE_DICT or FULL_STATE_DICT."
         )
-    advice = f"Is {following} missing, or are the files from different saves?" if following else _MIXED
     save.weights.tensors = {name: join_pieces(name, shapes[name], held[name], save.label, advice) for name in shapes}
     save.weights.leave_out_the_rest(contents, save.request.folder.name)
     return save.to_checkpoint()
 
 
-_MIXED = "Are the files from different saves?"
-
-
-def _list_files(save: Save) -> list[str]:
-    """List the ranks' files, and then the name that a further one would have, if the names do not count the ranks."""
+def _list_files(save: Save) -> tuple[list[str], str]:
+    """List the ranks' files. Also return what to advise if a tensor turns out not to be whole."""
     found, named = save.match(RANK_FILE), RANK_FILE.fullmatch(save.request.entry or "")
     firsts = {match["stem"]: match[0] for match in reversed(found) if not named or match["stem"] == named["stem"]}
     if len(firsts) > 1:
@@ -56,4 +52,6 @@ def _list_files(save: Save) -> list[str]:
     present = {match[0] for match in found}
     if missing := [file for file in files if file not in present]:
         raise make_missing_error(save.label, missing)
-    return [*files, "" if stated else following]
+    if stated:
+        return files, "Are the files from different saves?"
+    return files, f"Is {following} missing, or are the files from different saves?"

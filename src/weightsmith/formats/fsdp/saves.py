@@ -11,7 +11,6 @@ from weightsmith.formats.folders import Request
 from weightsmith.formats.shards import WeightFiles
 from weightsmith.formats.trainers import assemble_save, has_gathered_weights, with_rows_stated
 from weightsmith.naming.peft import holds_adapter
-from weightsmith.sidefiles import CONFIG
 from weightsmith.storage.lifted import LiftedFolder
 from weightsmith.storage.local import LocalFolder
 from weightsmith.storage.source import Source
@@ -72,9 +71,7 @@ class Save:
         folder = self.request.folder
         state = [n for n in folder.names if _VERLS_STATE.fullmatch(n) or CHUNK_FILE.fullmatch(n)]
         is_inside = folder.path and _TRAINERS_SUBFOLDER.fullmatch(folder.path.name)
-        # Trainer saves the tokenizer that it trained with, but no config.
-        request = replace(self.request, fills_gaps=self.request.fills_gaps or CONFIG not in folder.names)
-        model = assemble_save(request, self.weights, state, bool(is_inside))
+        model = assemble_save(self.request, self.weights, state, bool(is_inside))
         return model if holds_adapter(model.tensors) or model.kind is Kind.ADAPTER else with_rows_stated(model)
 
 
