@@ -63,6 +63,33 @@ def test_bases_and_licences_pass_through_local_results(hub):
     assert (read_metadata()["base_model"], read_metadata()["license_name"]) == (["org/base"], "own-terms")
 
 
+@pytest.mark.parametrize("form", ["exact", "additive"])
+def test_a_delta_names_its_base_and_not_what_that_was_made_from(hub, form):
+    write_card("base", "base_model: org/older")
+    succeeds("delta", "make", "base", "org/chat", "--format", form, *OUT)
+    card = Path("out/README.md").read_text(encoding="utf-8")
+    assert "adds it to its base, base." in card and "base_model" not in read_metadata()
+    assert "/org/chat), licence unknown" in card
+
+
+def test_a_gguf_file_has_the_bases_and_licences_in_its_keys(hub):
+    from support.gguf_models import read_file, write_family
+
+    for folder, metadata in {"one": "license: mit", "two": "license: other\nlicense_name: own-terms"}.items():
+        write_family(folder, "llama")
+        write_card(folder, metadata)
+    succeeds("calc", "2*a - b/2", "a=org/one", "b=two", "-o", "out.gguf", "--no-sync")
+    keys = read_file("out.gguf")[0]
+    assert {key: value for key, value in keys.items() if key.startswith(("general.license", "general.base"))} == {
+        "general.license": "mit,other",
+        "general.license.name": "own-terms",
+        "general.base_model.count": 1,
+        "general.base_model.0.name": "one",
+        "general.base_model.0.organization": "org",
+        "general.base_model.0.repo_url": "https://huggingface.co/org/one",
+    }
+
+
 @pytest.mark.parametrize(
     ("licences", "conflict"),
     [(("mit", "apache-2.0"), False), (("mit", "llama3"), False), (("gemma", "llama3"), True)],

@@ -9,7 +9,8 @@ from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.engine.options import DEFAULT_SHARD_SIZE, SaveOptions, parse_size
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats import huggingface
-from weightsmith.formats.cards.writing import warn_of_licences
+from weightsmith.formats.cards.reading import Credits, credit_inputs
+from weightsmith.formats.cards.writing import describe_for_gguf, warn_of_licences
 from weightsmith.formats.file_roles import is_extra_weights
 from weightsmith.formats.gguf import is_gguf
 from weightsmith.formats.ledger import trace_ledger
@@ -39,6 +40,7 @@ class Plan:
     ledger: tuple[LedgerEntry, ...]
     unencoded: Checkpoint  # before it was quantised or given GGUF's names
     dtypes: Counter[str]  # elements
+    credits: Credits
 
     @property
     def size(self) -> int:
@@ -57,13 +59,14 @@ class Plan:
 
 
 def make_plan(checkpoint: Checkpoint, output_name: str, options: SaveOptions) -> Plan:
-    checkpoint = warn_of_licences(checkpoint)
+    credits = credit_inputs(checkpoint.history)
+    checkpoint = warn_of_licences(checkpoint, credits)
     if options.dtype is not None:
         checkpoint = _cast(checkpoint, options.dtype)
     if options.dtype is not None or not (checkpoint.verbatim or str(options.quantize).lower() == "keep"):
         checkpoint = _with_dtype_in_config(checkpoint)
     if is_gguf(output_name):
-        return _plan_gguf(checkpoint, output_name, options)
+        return _plan_gguf(checkpoint, output_name, options, credits)
     is_single_file = output_name.endswith(SINGLE_FILE_SUFFIX)
     checkpoint = _note_single_file(checkpoint) if is_single_file else _note_folder(checkpoint, output_name)
     # An exact delta restores its target whatever that was, one file has no config, and a trainer has its own code.
@@ -77,14 +80,14 @@ def make_plan(checkpoint: Checkpoint, output_name: str, options: SaveOptions) ->
         shard_size = options.max_shard_size or parse_size(DEFAULT_SHARD_SIZE)
         files = import_format(checkpoint.format).lay_out(checkpoint, shard_size)
     dtypes = Counter({dtype.name: count for dtype, count in count_elements(checkpoint).items()})
-    return Plan(checkpoint, files, is_single_file, options, ledger, unencoded, dtypes)
+    return Plan(checkpoint, files, is_single_file, options, ledger, unencoded, dtypes, credits)
 
 
 def _check(checkpoint: Checkpoint, may_refuse: bool) -> tuple[Note, ...]:
     return check_result(replace(checkpoint, notes=()), may_refuse).notes if _is_for_transformers(checkpoint) else ()
 
 
-def _plan_gguf(unencoded: Checkpoint, output_name: str, options: SaveOptions) -> Plan:
+def _plan_gguf(unencoded: Checkpoint, output_name: str, options: SaveOptions, credits: Credits) -> Plan:
     from weightsmith.formats.gguf.container import lay_out_gguf
     from weightsmith.formats.gguf.writing import parse_mix, prepare_gguf
 
@@ -101,11 +104,11 @@ def _plan_gguf(unencoded: Checkpoint, output_name: str, options: SaveOptions) ->
     written = unencoded.tensors.keys() - {name for note in checkpoint.notes for name in note.names}
     ledger, notes = trace_ledger(checkpoint, written)
     checkpoint = replace(checkpoint, notes=(*checkpoint.notes, *notes))
-    record = {RECORD_KEY: json.dumps(build_record(checkpoint, ledger))}
+    record = describe_for_gguf(unencoded, credits) | {RECORD_KEY: json.dumps(build_record(checkpoint, ledger))}
     files, dtypes = lay_out_gguf(output_name, metadata | record, tensors, options.max_shard_size), Counter[str]()
     for tensor in tensors.values():
         dtypes[tensor.type.name if tensor.type.is_quantised else tensor.type.dtype.name] += math.prod(tensor.shape)
-    return Plan(checkpoint, files, True, options, ledger, unencoded, dtypes)
+    return Plan(checkpoint, files, True, options, ledger, unencoded, dtypes, credits)
 
 
 def _quantize(checkpoint: Checkpoint, options: SaveOptions, is_single_file: bool) -> Checkpoint:

@@ -188,7 +188,8 @@ def _build_card(plan: Plan) -> OutputFile | None:
     result, options = plan.checkpoint, plan.options
     if plan.is_single_file or not options.model_card or CARD in result.files or is_merge_without_recipe(result):
         return None
-    return CopiedFile(CARD, memory_file(CARD, write_card(result, bool(options.quantize), options.command).encode()))
+    card = write_card(result, plan.credits, bool(options.quantize), options.command)
+    return CopiedFile(CARD, memory_file(CARD, card.encode()))
 
 
 def _build_record(

@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.cards import CARD
-from weightsmith.history import Origin
+from weightsmith.history import Origin, Step, list_origins
 from weightsmith.naming.peft import ADAPTER_CONFIG
 from weightsmith.storage.hub_ids import parse_repository_id
 from weightsmith.storage.source import Folder
@@ -36,6 +37,9 @@ class Credit(NamedTuple):
     licences: tuple[Licence, ...]
 
 
+Credits = Mapping[Origin, Credit]
+
+
 def read_card(folder: Folder) -> str:
     """Return the few lines of the card's metadata that a result inherits."""
     with suppress(WeightsmithError, OSError):
@@ -46,7 +50,12 @@ def read_card(folder: Folder) -> str:
     return ""
 
 
-def credit_input(origin: Origin) -> Credit:
+def credit_inputs(history: Step | Origin) -> Credits:
+    """Credit each input that gave weights."""
+    return {origin: _credit(origin) for origin in list_origins(history) if origin.weights}
+
+
+def _credit(origin: Origin) -> Credit:
     stated = _parse(origin.card)
     hub_id = "/".join(origin.name.split("/")[:2]) if origin.commit else None  # a card can name no subfolder
     if ADAPTER_CONFIG in origin.side_files_by_name or stated.get("library_name") == "peft":
