@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from weightsmith.api.arithmetic import as_list
+from weightsmith.api.arguments import as_list, to_integer
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
@@ -47,7 +47,7 @@ def merge_adapter(
     own_base = separated[0].base and normalise_checkpoint(separated[0].base)
     model = _choose_base([one.adapter for one in separated], own_base) if base is None else to_checkpoint(base)
     opened = [fit_to_base(one, model) for one in separated]
-    weights = [1.0] * len(opened) if weights is None else [float(weight) for weight in weights]
+    weights = [1.0] * len(opened) if weights is None else [float(weight) for weight in as_list(weights)]
     options = AdapterOptions(rename or {}, qlora, as_list(ignore_options), expert_layout)
     merged = merge_adapters(model, opened, weights, options)
     notes = () if base is None else filter(None, (compare_with_named_base(model, adapter) for adapter in opened))
@@ -86,4 +86,4 @@ def extract_adapter(tuned: ModelLike, *, base: ModelLike, rank: int, exclude: Se
 
     The report of `save` tells how much of the change it captures. Tensors that match `exclude` are left out.
     """
-    return to_model(lora.extract_adapter(to_checkpoint(tuned), to_checkpoint(base), rank, as_list(exclude)))
+    return to_model(lora.extract_adapter(to_checkpoint(tuned), to_checkpoint(base), to_integer(rank), as_list(exclude)))

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_float, to_model
+from weightsmith.api.arguments import as_dict, as_list, to_float
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.operations.arithmetic import calc as calc_operation
 from weightsmith.operations.arithmetic import chat_vector as chat_vector_operation
 from weightsmith.operations.arithmetic.expression import check_names, expand_lists, parse_expression
@@ -35,11 +36,6 @@ def calc(
     of numbers, as in "a + [0.2, 0.8]*(b - c)", has one for each group of layers.
     """
     groups = list(map(parse_expression, expand_lists(expression)))
-    check_names(groups[0], models)
+    check_names(groups[0], models := as_dict(models))
     opened = {name: to_checkpoint(models[name]) for name in groups[0]}
     return to_model(calc_operation.calc_by_layers(groups, opened, files_from, as_list(exclude)))
-
-
-def as_list(texts: Sequence[str]) -> list[str]:
-    """Make a list of the texts, taking a lone string as one text and not as its letters."""
-    return [texts] if isinstance(texts, str) else list(texts)

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from operator import index
 
-from weightsmith.api.arithmetic import as_list
-from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_coefficient, to_model
+from weightsmith.api.arguments import as_list, to_coefficient, to_integer, to_location
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.runs import is_sorted_as_text, list_checkpoints, read_steps
 from weightsmith.operations import averaging
@@ -25,14 +24,14 @@ def average(
     Checkpoints of one run are ordered by step. Adapters give an adapter, with the mean of their updates.
     """
     given = _expand_run(models)
-    located = [os.fspath(model) for model in given if not isinstance(model, Model)]
+    located = [os.fspath(to_location(model)) for model in given if not isinstance(model, Model)]
     steps = read_steps(located) if len(located) == len(given) else None
     order = sorted(range(len(given)), key=steps.__getitem__ if steps else int)
     if last is not None:
-        if not 2 <= index(last) <= len(given):
+        if not 2 <= (last := to_integer(last)) <= len(given):
             raise WeightsmithError(f"`last` must be from 2 to the {len(given)} checkpoints that there are, not {last}.")
         order = order[-last:]
-    numbers = None if weights is None else list(map(to_coefficient, weights))
+    numbers = None if weights is None else list(map(to_coefficient, as_list(weights)))
     if numbers and len(numbers) == len(given):  # each stays with the model that it was given for
         numbers = [numbers[place] for place in order]
     shares = averaging.compute_shares(len(order), numbers, None if ema is None else to_coefficient(ema))
@@ -56,15 +55,14 @@ def average(
 
 
 def _expand_run(models: Sequence[ModelLike]) -> Sequence[ModelLike]:
-    if any(isinstance(model, list | tuple) for model in models):
-        raise WeightsmithError("average takes each model as an argument. Put a * before a list of them.")
     if len(models) > 1:
         return models
-    if not models or isinstance(run := models[0], Model):
+    if not models or isinstance(models[0], Model):
         raise WeightsmithError("average needs at least two models, or the folder of a run.")
-    if len(found := list_checkpoints(os.fspath(run))) < 2:
+    run = os.fspath(to_location(models[0]))
+    if len(found := list_checkpoints(run)) < 2:
         raise WeightsmithError(
-            f"{os.fspath(run)} has {'only one checkpoint' if found else 'no folders such as checkpoint-500'}. "
+            f"{run} has {'only one checkpoint' if found else 'no folders such as checkpoint-500'}. "
             "Give the folder of a run that saved several, or at least two models."
         )
     return found

@@ -1,9 +1,9 @@
 """Several adapters as one."""
 
 from collections.abc import Sequence
-from operator import index
 
-from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_float, to_model
+from weightsmith.api.arguments import as_list, to_float, to_integer
+from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.errors import WeightsmithError
 from weightsmith.operations.combining import stacking
 
@@ -14,8 +14,8 @@ def combine_adapters(*adapters: ModelLike, weights: Sequence[float] | None = Non
     Its rank is the sum of theirs. A lower `rank` gives the nearest LoRA of that rank, and the report of `save` tells
     how much of the update that keeps.
     """
-    if not adapters or any(isinstance(adapter, list | tuple) for adapter in adapters):
-        raise WeightsmithError("combine_adapters takes each adapter as an argument. Put a * before a list of them.")
+    if not adapters:
+        raise WeightsmithError("combine_adapters needs at least one adapter.")
     opened = [to_checkpoint(adapter, adapter=True) for adapter in adapters]
-    numbers = [1.0] * len(opened) if weights is None else list(map(to_float, weights))
-    return to_model(stacking.combine_adapters(opened, numbers, None if rank is None else index(rank)))
+    numbers = [1.0] * len(opened) if weights is None else list(map(to_float, as_list(weights)))
+    return to_model(stacking.combine_adapters(opened, numbers, None if rank is None else to_integer(rank)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from weightsmith.api.arguments import to_integer
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError, abridge
@@ -25,7 +26,7 @@ def convert(model: ModelLike, *, to: str = "hf", pp: int = 1, tp: int = 1, layou
         raise WeightsmithError(f"Cannot convert to {to}. The formats are {', '.join(TARGETS)}.")
     if to != "deepspeed" and (pp, tp, layout) != (1, 1, None):
         raise WeightsmithError("`pp`, `tp` and `layout` describe a DeepSpeed output, so they need `to='deepspeed'`.")
-    source = to_checkpoint(model)
+    source, pp, tp = to_checkpoint(model), to_integer(pp), to_integer(tp)
     result, checks = _as_paddle(source) if to == "paddle" else _as_huggingface(source), source.history.checks
     if (source.format == "paddle") != (to == "paddle"):
         checks = checks._replace(baseline=_convert_baseline(source, _as_paddle if to == "paddle" else _as_huggingface))
@@ -35,6 +36,11 @@ def convert(model: ModelLike, *, to: str = "hf", pp: int = 1, tp: int = 1, layou
 
         result, parameters = to_deepspeed(result.expect(Kind.WEIGHTS), pp, tp, layout), {"to": to, "pp": pp, "tp": tp}
     return to_model(result.with_step("convert", parameters, {"model": source}, checks))
+
+
+def convert_if_needed(model: Checkpoint) -> Checkpoint:
+    """Give a model the names and the config that transformers knows, whatever format it was opened from."""
+    return model if model.format == "huggingface" else to_checkpoint(convert(to_model(model)))
 
 
 def _convert_baseline(model: Checkpoint, convert: Callable[[Checkpoint], Checkpoint]) -> Mapping[str, Tensor] | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from weightsmith.api.arithmetic import as_list
+from weightsmith.api.arguments import as_list
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model, to_side_files
 from weightsmith.checkpoint import Kind
 from weightsmith.errors import WeightsmithError
@@ -25,8 +25,8 @@ def map(function: Callable[..., Any], *models: ModelLike, exclude: Sequence[str]
     The first model gives the side files, the dtypes, and the values of the tensors that match a glob in `exclude`.
     The function may be called more than once for a name, and must then give the same values.
     """
-    if not (callable(function) and models) or any(isinstance(model, list | tuple) for model in models):
-        raise WeightsmithError("map takes a function, and then each model as an argument. Put a * before a list.")
+    if not (callable(function) and models):
+        raise WeightsmithError("map takes a function, and then at least one model.")
     return to_model(map_tensors(UserFunction(function), [to_checkpoint(model) for model in models], as_list(exclude)))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from weightsmith.api.arithmetic import as_list
+from weightsmith.api.arguments import as_dict, as_list, to_integer
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
 from weightsmith.checkpoint import Kind
 from weightsmith.errors import WeightsmithError
@@ -33,13 +33,13 @@ def edit(
     """
     if part not in (None, "text"):
         raise WeightsmithError(f"`part` takes only text, not {part}. To leave out other tensors, use `drop`.")
-    source, globs, values = to_checkpoint(model).expect(Kind.WEIGHTS), as_list(drop), to_json(settings or {})
+    source, globs, values = to_checkpoint(model).expect(Kind.WEIGHTS), as_list(drop), to_json(as_dict(settings))
     try:
         json.dumps(values, allow_nan=False)
     except ValueError:
         raise WeightsmithError("A config cannot hold NaN or infinity, so `settings` cannot either.") from None
-    layers = layers if layers is None or isinstance(layers, str) else to_json(list(layers))
-    result = replace(names.rename(names.drop(source, globs), rename or {}), label=source.label)
+    layers = layers if layers is None or isinstance(layers, str) else list(map(to_integer, as_list(layers)))
+    result = replace(names.rename(names.drop(source, globs), as_dict(rename)), label=source.label)
     result = extract_text_model(result) if part else result
     result = result if layers is None else restack(result, layers)
     result = apply_settings(result, values) if values else result
@@ -49,6 +49,6 @@ def edit(
             "or `settings`."
         )
     recorded = {key: value for key, value in values.items() if not key.endswith(CHAT_TEMPLATE)}  # it may be a path
-    parameters = {"layers": layers, "part": part, "drop": globs, "rename": dict(rename or {}), "settings": recorded}
+    parameters = {"layers": layers, "part": part, "drop": globs, "rename": as_dict(rename), "settings": recorded}
     checks = SaveChecks(unused_tensors={} if layers is None else {"model": "not among the layers that were kept"})
     return to_model(replace(result, verbatim=False).with_step("edit", parameters, {"model": source}, checks))

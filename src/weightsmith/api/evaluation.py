@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from weightsmith.api.arithmetic import as_list
-from weightsmith.api.conversion import convert
-from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
+from weightsmith.api.arguments import as_list
+from weightsmith.api.conversion import convert_if_needed
+from weightsmith.api.model import Model, ModelLike, to_checkpoint
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.engine.options import check_threads, parse_dtype
 from weightsmith.errors import WeightsmithError, refuse
@@ -100,10 +100,8 @@ def read_scoring(
 
 
 def for_transformers(model: Checkpoint) -> Checkpoint:
-    """Give a model the names and the config that transformers knows, whatever format it was opened from."""
-    if model.kind is not Kind.WEIGHTS:
-        return model
-    return resolve_weight_tying(model if model.format == "huggingface" else to_checkpoint(convert(to_model(model))))
+    """Convert a model if need be, and tie or untie its head as saving would."""
+    return resolve_weight_tying(convert_if_needed(model)) if model.kind is Kind.WEIGHTS else model
 
 
 def _open_all(models: Sequence[ModelLike], against: ModelLike | None) -> dict[str, Checkpoint]:

@@ -1,28 +1,24 @@
 """Building a mixture of experts."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import yaml
 
 from weightsmith.api.adapters import merge_adapter
+from weightsmith.api.arguments import to_integer
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
-from weightsmith.api.recipes import Document, RecipeInputs
+from weightsmith.api.recipes import Document, RecipeInputs, read_yaml
 from weightsmith.checkpoint import Checkpoint, Kind
-from weightsmith.errors import WeightsmithError
-from weightsmith.extras import import_extra
+from weightsmith.extras import check_extra
 from weightsmith.formats.registry import Location
 from weightsmith.history import SaveChecks
 from weightsmith.operations.experts.config import HIDDEN_GATES, RANDOM_GATES, parse_config
 from weightsmith.operations.experts.mixture import build_mixture
 from weightsmith.operations.experts.routers import Tracer
-from weightsmith.operations.recipes.reading import read_documents
 from weightsmith.operations.recipes.saving import as_data
 from weightsmith.operations.recipes.schema import ModelReference
-from weightsmith.storage.local import open_local_file
 from weightsmith.storage.source import memory_file
 
 CONFIG_FILE = "mergekit_moe_config.yml"
@@ -35,17 +31,10 @@ def moe(config: Location | Document, *, models: Mapping[str, ModelLike] | None =
     Hidden-state gates run the base on the prompts at once; the weights are computed only when they are saved.
     """
     warnings: list[str] = []
-    if isinstance(config, str | os.PathLike):
-        if not os.path.isfile(path := Path(config).expanduser()):
-            raise WeightsmithError(f"{os.fspath(config)} is not a file. Give the path of a config in YAML.")
-        file = open_local_file(path)
-        parsed = parse_config(read_documents(file, warnings), file.label, warnings)
-    else:
-        parsed = parse_config([config], "The config", warnings)
+    parsed, seed = parse_config(*read_yaml(config, "config", warnings), warnings), to_integer(seed)
     if parsed.gate_mode in HIDDEN_GATES:
-        for library in ("torch", "transformers", "psutil"):
-            import_extra(library, "torch", f"gate_mode: {parsed.gate_mode}, unlike cheap_embed,")
-    inputs, experts = RecipeInputs(models or {}), (*parsed.experts, *parsed.shared_experts)
+        check_extra(("torch", "transformers", "psutil"), "torch", f"gate_mode: {parsed.gate_mode}, unlike cheap_embed,")
+    inputs, experts = RecipeInputs(models), (*parsed.experts, *parsed.shared_experts)
 
     @cache
     def adapt(model: Checkpoint, adapter: Checkpoint) -> Checkpoint:

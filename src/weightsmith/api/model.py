@@ -1,17 +1,14 @@
 """`Model` and `open`."""
 
-import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
-from numbers import Real
 from typing import Any
 
-import numpy as np
-
+from weightsmith.api.arguments import is_number, to_coefficient, to_location
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.engine import in_memory
 from weightsmith.engine.options import DEFAULT_SHARD_SIZE, SaveOptions, check_threads, parse_dtype, parse_size
@@ -27,7 +24,6 @@ from weightsmith.storage.adapter_suffix import split_adapter
 from weightsmith.storage.locate import BUCKET_SCHEME
 from weightsmith.tensors.combinations import Combination, correct_total
 from weightsmith.tensors.evaluator import open_evaluator
-from weightsmith.tensors.sums import to_fraction
 from weightsmith.tensors.tensor import Tensor
 
 
@@ -192,14 +188,14 @@ class Model(Mapping[str, Tensor]):
         return self * -1
 
     def __mul__(self, factor: float | Fraction) -> "Model":
-        if not _is_number(factor):
+        if not is_number(factor):
             return NotImplemented
         return Model(Combination(((to_coefficient(factor), self._expression),)))
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float | Fraction) -> "Model":
-        return self * (1 / to_coefficient(divisor)) if _is_number(divisor) else NotImplemented
+        return self * (1 / to_coefficient(divisor)) if is_number(divisor) else NotImplemented
 
 
 ModelLike = Model | Location
@@ -213,6 +209,7 @@ def open(
     "MODEL+ADAPTER" is the model with that adapter merged in. A Hub model is downloaded to the Hub's cache, unless
     `stream` is set: then its weights are read by range.
     """
+    location, config = to_location(location), None if config is None else to_location(config)
     pair = split_adapter(location) if isinstance(location, str) else None
     if not pair:
         return Model(open_stored(location, config=config, layout=layout, stream=stream))
@@ -232,7 +229,7 @@ def open(
 def to_checkpoint(model: ModelLike, *, adapter: bool = False) -> Checkpoint:
     if isinstance(model, Model):
         return model._checkpoint
-    return normalise_checkpoint(open_stored(model, adapter=True)) if adapter else open(model)._checkpoint
+    return normalise_checkpoint(open_stored(to_location(model), adapter=True)) if adapter else open(model)._checkpoint
 
 
 def to_stored_checkpoint(model: ModelLike) -> Checkpoint:
@@ -244,24 +241,7 @@ def to_stored_checkpoint(model: ModelLike) -> Checkpoint:
 def to_side_files(model: ModelLike) -> Checkpoint:
     if isinstance(model, Model) or (isinstance(model, str) and split_adapter(model)):
         return to_checkpoint(model)
-    return open_side_files(model)
-
-
-def to_float(value: Any) -> float:
-    """Read a number of Python, NumPy or torch. NumPy's float32 0.1 is taken as the 0.1 that was written."""
-    if not _is_number(value):
-        raise WeightsmithError(f"Expected a number, not {value!r:.60}.")
-    return float(str(value)) if isinstance(value, np.floating) else float(value)
-
-
-def to_coefficient(value: Any) -> Fraction:
-    if not math.isfinite(number := to_float(value)):
-        raise WeightsmithError(f"A model cannot be multiplied by {value}.")
-    return value if isinstance(value, Fraction) else to_fraction(number)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) or getattr(value, "ndim", None) == 0
+    return open_side_files(to_location(model))
 
 
 def to_model(checkpoint: Checkpoint) -> Model:

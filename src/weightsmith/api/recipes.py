@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from weightsmith.api.arithmetic import as_list
+from weightsmith.api.arguments import as_dict, as_list, to_integer, to_location
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model, to_side_files
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError
@@ -61,15 +61,8 @@ def merge_recipe(
     Tensors that match a glob in `exclude` are not merged, and keep the base's values.
     """
     warnings: list[str] = []
-    if isinstance(recipe, str | os.PathLike):
-        path = Path(recipe).expanduser()
-        if not os.path.isfile(path):
-            raise WeightsmithError(f"{os.fspath(recipe)} is not a file. Give the path of a recipe in YAML.")
-        file = open_local_file(path)
-        recipes = parse_recipes(read_documents(file, warnings), file.label, warnings)
-    else:
-        recipes = parse_recipes([recipe] if isinstance(recipe, Mapping) else recipe, "The recipe", warnings)
-    chain = Chain(recipes, RecipeInputs(models or {}), seed, as_list(exclude))
+    recipes = parse_recipes(*read_yaml(recipe, "recipe", warnings), warnings)
+    chain = Chain(recipes, RecipeInputs(models), to_integer(seed), as_list(exclude))
     result = chain.result()
     for warning in dict.fromkeys(warnings):
         result = result.with_warning(warning)
@@ -78,9 +71,21 @@ def merge_recipe(
     return to_model(with_recipe(result, chain.ran, chain.public_name) if model_card else result)
 
 
+def read_yaml(
+    given: Location | Document | Sequence[Document], kind: str, warnings: list[str]
+) -> tuple[Sequence[object], str]:
+    """Return the documents of a file, or those that were given as dicts, and a label for messages."""
+    if not isinstance(given, str | os.PathLike):
+        return [given] if isinstance(given, Mapping) else as_list(given), f"The {kind}"
+    if not os.path.isfile(path := Path(given).expanduser()):
+        raise WeightsmithError(f"{os.fspath(given)} is not a file. Give the path of a {kind} in YAML.")
+    file = open_local_file(path)
+    return read_documents(file, warnings), file.label
+
+
 class RecipeInputs:
-    def __init__(self, given: Mapping[str, ModelLike]) -> None:
-        self._given = given
+    def __init__(self, given: Mapping[str, ModelLike] | None) -> None:
+        self._given = as_dict(given)
         self._opened: dict[tuple[object, str], Checkpoint] = {}
         self._names: dict[object, str] = {}
 
@@ -100,7 +105,7 @@ class RecipeInputs:
     def _identify(self, location: str) -> object:
         if isinstance(target := self._given.get(location, location), Model):
             return to_checkpoint(target)
-        path = os.path.expanduser(target)
+        path = os.path.expanduser(to_location(target))
         return os.path.realpath(path) if os.path.exists(path) else os.fspath(target).removesuffix("@main")
 
     def _open(self, location: str, role: str, opener: Callable[[ModelLike], Checkpoint]) -> Checkpoint:

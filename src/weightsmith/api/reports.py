@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 
 from weightsmith.api.adapters import open_named_base
-from weightsmith.api.conversion import convert
-from weightsmith.api.model import Model, ModelLike, open, to_checkpoint, to_model, to_stored_checkpoint
-from weightsmith.checkpoint import Checkpoint, Kind
+from weightsmith.api.arguments import to_location
+from weightsmith.api.conversion import convert_if_needed
+from weightsmith.api.model import Model, ModelLike, open, to_checkpoint, to_stored_checkpoint
+from weightsmith.checkpoint import Kind
 from weightsmith.engine.options import check_threads, parse_dtype, parse_size
 from weightsmith.errors import WeightsmithError
 from weightsmith.formats.registry import Location, open_stored
@@ -44,13 +45,9 @@ def diff(
     budget = None if memory is None else parse_size(memory)
     sides = to_checkpoint(a), to_checkpoint(b)
     if sides[0].format != sides[1].format:
-        sides = _to_huggingface(sides[0]), _to_huggingface(sides[1])
+        sides = convert_if_needed(sides[0]), convert_if_needed(sides[1])
     with open_evaluator(threads, memory=budget) as evaluator:
         return compare(*sides, tolerance, progress, evaluator)
-
-
-def _to_huggingface(model: Checkpoint) -> Checkpoint:
-    return model if model.format == "huggingface" else to_checkpoint(convert(to_model(model)))
 
 
 def verify(
@@ -73,9 +70,16 @@ def verify(
         raise WeightsmithError("`base` needs `adapter` or `against`. To compare with one model, use `against`.")
     if base is None and isinstance(against, str) and (pair := split_adapter(against)):
         (base, adapter), against = pair, None
-    locations = [given for given in (model, base, against) if isinstance(given, str)]
-    if any(isinstance(given, Model) for given in (model, base, adapter, against)) or any(map(split_adapter, locations)):
-        raise WeightsmithError("verify loads models from their files. Save the model, and give its folder.")
+    for given in (model, base, adapter, against):
+        if isinstance(given, Model):
+            raise WeightsmithError(
+                "verify tests files as transformers loads them. Save the model, and give its folder."
+            )
+        if given is not None and isinstance(location := to_location(given), str) and split_adapter(location):
+            raise WeightsmithError(
+                f"{location} is no path, and verify tests files as transformers loads them. Save the model with "
+                "`weightsmith merge-adapter`, and give its folder."
+            )
     work = parse_dtype(dtype)
     check_libraries()
     inputs = Inputs(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from weightsmith.api.arithmetic import as_list
+from weightsmith.api.arguments import as_list, to_integer
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model, to_side_files
 from weightsmith.checkpoint import Kind
 from weightsmith.errors import WeightsmithError
@@ -23,7 +23,7 @@ def resize_vocab(
     New rows of the embedding and the head start at the mean of the real rows. Decoding can skip special tokens.
     """
     source, tokens = None if tokenizer is None else to_side_files(tokenizer), as_list(add_tokens)
-    special = as_list(add_special_tokens)
+    special, pad_to_multiple = as_list(add_special_tokens), to_integer(pad_to_multiple)
     before = to_checkpoint(model).expect(Kind.WEIGHTS)
     result = grow_vocabulary(before, source.files if source else None, tokens, pad_to_multiple, pad_token, special)
     if result.tensors == before.tensors and result.files == before.files:

@@ -6,17 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from weightsmith.api.arithmetic import as_list
+from weightsmith.api.arguments import as_dict, as_list, to_integer
 from weightsmith.api.evaluation import describe_tasks, for_transformers, read_scoring
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model
-from weightsmith.api.recipes import Document, RecipeInputs
+from weightsmith.api.recipes import Document, RecipeInputs, read_yaml
 from weightsmith.engine.options import check_threads, parse_dtype, parse_size
 from weightsmith.errors import WeightsmithError, refuse
 from weightsmith.extras import check_extra
 from weightsmith.formats.registry import Location
 from weightsmith.kernels.backend import check_device_name, resolve_device
 from weightsmith.operations.arithmetic.expression import check_names, list_names
-from weightsmith.operations.recipes.reading import read_documents
 from weightsmith.reports.evaluation.data import Chat
 from weightsmith.reports.evaluation.scoring import Scorer
 from weightsmith.reports.evaluation.tasks import Tasks
@@ -25,7 +24,6 @@ from weightsmith.searching.objective import Objective
 from weightsmith.searching.result import Findings
 from weightsmith.searching.space import Range, Space, parse_space
 from weightsmith.searching.templates import ExpressionTemplate, RecipeTemplate, Template, make_recipe_template
-from weightsmith.storage.local import open_local_file
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,8 @@ def search(
         raise WeightsmithError("`resume=True` needs `study`, the folder that has the trials.")
     work, saved = parse_dtype(run_dtype), None if dtype is None else parse_dtype(dtype)
     harness = describe_tasks(tasks, include_path, num_fewshot, apply_chat_template, batch_size)
-    documents, label, warnings = _read_recipe(merge)
+    models, vary, seed, warnings = as_dict(models), as_dict(vary), to_integer(seed), list[str]()
+    documents, label = (None, "The expression") if _is_expression(merge) else read_yaml(merge, "recipe", warnings)
     evolution = evolve.read_evolution(documents[0], label) if documents and evolve.is_evolution(documents) else None
     if evolution:
         harness, limit = _join_tasks(harness, evolution.tasks), evolution.limit if limit is None else limit
@@ -90,26 +89,26 @@ def search(
     scoring = replace(read_scoring("search", text, chat, harness, limit, max_length), scorer=scorer)
 
     template: Template
-    opener = RecipeInputs(models or {})
+    opener = RecipeInputs(models)
     blank = RecipeTemplate(lambda _: (), label, opener, seed, as_list(exclude), warnings)
     if evolution:
         if layer_groups != 1:
             raise WeightsmithError(f"`layer_groups` does not apply to a genome. Set layer_granularity in {label}.")
         inputs = {name: opener.model(name) for name in (*evolution.genome.models, evolution.genome.base) if name}
         genome = evolution.genome.fit_to(next(iter(inputs.values())))
-        space, template = genome.describe_space(vary or {}, not evolution.random_init), replace(blank, fill=genome.fill)
+        space, template = genome.describe_space(vary, not evolution.random_init), replace(blank, fill=genome.fill)
         scoring, sampler = replace(scoring, shuffle=evolution.shuffle), sampler or "cmaes"
         trials = evolve.TRIALS if trials is None else trials
     else:
-        space = parse_space(vary or {}, layer_groups)
+        space = parse_space(vary, layer_groups)
         if documents is None:
-            template = _make_expression_template(str(merge), models or {}, space, as_list(exclude))
+            template = _make_expression_template(str(merge), models, space, as_list(exclude))
         else:
             template = make_recipe_template(documents, space, blank)
         inputs = dict(template.list_inputs(space.gather(space.typical)))
     if isinstance(template, RecipeTemplate):
         used = {*inputs, *template.list_locations(space.gather(space.typical))}
-        refuse(f"{name} is given, but {label} does not use it." for name in models or () if name not in used)
+        refuse(f"{name} is given, but {label} does not use it." for name in models if name not in used)
 
     from weightsmith.reports.evaluation.loading import LoadedModel  # imports torch
     from weightsmith.searching.checks import check_each_varies, choose_sampling, hold_out
@@ -142,16 +141,10 @@ def search(
     return SearchResult(**vars(findings), model=to_model(best))
 
 
-def _read_recipe(merge: Location | Document | Sequence[Document]) -> tuple[Sequence[object] | None, str, list[str]]:
-    """Return a recipe's documents, its label and the warnings from reading it. An expression has no documents."""
-    if not isinstance(merge, str | os.PathLike):
-        return [merge] if isinstance(merge, Mapping) else merge, "The recipe", []
-    if os.path.isfile(path := os.path.expanduser(merge)):
-        file, warnings = open_local_file(Path(path)), list[str]()
-        return read_documents(file, warnings), file.label, warnings
-    if not isinstance(merge, str) or merge.lower().endswith((".yml", ".yaml", ".json")):
-        raise WeightsmithError(f"{os.fspath(merge)} is not a file. Give the path of a recipe, or an expression.")
-    return None, "The expression", []
+def _is_expression(merge: object) -> bool:
+    if not isinstance(merge, str):
+        return False
+    return not (os.path.isfile(os.path.expanduser(merge)) or merge.lower().endswith((".yml", ".yaml", ".json")))
 
 
 def _make_expression_template(text: str, models: Mapping[str, ModelLike], space: Space, exclude: list[str]) -> Template:

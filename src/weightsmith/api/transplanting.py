@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from weightsmith.api.arguments import to_integer
 from weightsmith.api.model import Model, ModelLike, to_checkpoint, to_model, to_side_files
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
@@ -27,7 +28,8 @@ def transplant_tokenizer(
     option = METHODS[method].option
     if k is not None and option != "k":
         raise WeightsmithError(f"{method} takes no `k`. Leave it out, or choose `method='omp'`.")
-    if not isinstance(k := DEFAULT_K if k is None else k, int) or not 1 <= k <= LARGEST_K:
+    k, seed = DEFAULT_K if k is None else to_integer(k), to_integer(seed)
+    if not 1 <= k <= LARGEST_K:
         raise WeightsmithError(f"`k` must be a whole number from 1 to {LARGEST_K}.")
     before = to_checkpoint(model).expect(Kind.WEIGHTS)
     source = _open_with_weights(donor, method) if METHODS[method].needs_donor else to_side_files(donor)
