@@ -22,7 +22,8 @@ def test_another_layout_of_one_model(format, options):
     assert (found.format, found.parameters, found.problems) == (format, load_model("model").num_parameters(), ())
     assert ws.diff("other", "model").same_weights and ws.diff("model", "other").same_weights
     assert cli("diff", "other", "turned", "--json").json["changed"] == [QUERY]
-    assert f"in {format} format" in refused("verify", "other")
+    message = refused("verify", "other")
+    assert f"in {format} format" in message and "`weightsmith convert`" in message
 
 
 def test_deltas():

@@ -17,7 +17,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.engine.digest import digest
 from weightsmith.engine.in_memory import copy_tensors, list_parameters, match_parameters
 from weightsmith.errors import WeightsmithError, abridge
-from weightsmith.reports.verify.loading import NO_CODE, explain_errors
+from weightsmith.reports.verify.loading import NO_CODE, NO_KERNELS, explain_errors, find_class
 from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG, SideFiles
 from weightsmith.tensors.evaluator import open_evaluator
 from weightsmith.tensors.tensor import Tensor
@@ -91,10 +91,8 @@ class LoadedModel:
                 if self.module:
                     self.module.to("meta")  # frees the weights now, though the module holds cycles
                 self.module, self._config, self._weights = None, "", {}
-                self.module, self._config = (
-                    self._build(transformers.AutoConfig.from_pretrained(folder, **NO_CODE)),
-                    config,
-                )
+                self.module = self._build(transformers.AutoConfig.from_pretrained(folder, **NO_CODE))
+                self._config = config
             self.module.generation_config = (
                 transformers.GenerationConfig.from_pretrained(folder)
                 if GENERATION_CONFIG in files
@@ -105,16 +103,14 @@ class LoadedModel:
         self._files = wanted
 
     def _build(self, config: Any) -> Any:
-        named: Any = getattr(transformers, (config.architectures or [""])[0], None)
-        is_known = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-        if config.is_encoder_decoder or (is_known and not named.can_generate()):
-            kind = named.__name__ if is_known else config.model_type
+        named = find_class(config)
+        if config.is_encoder_decoder or (named and not named.can_generate()):
+            kind = named.__name__ if named else config.model_type
             raise WeightsmithError(f"{self.label} is a {kind}. Only decoder-only language models can be scored.")
         dtype, device = getattr(torch, self.dtype), "cpu" if self.device == "torch" else self.device
-        # A config may name a kernel on the Hub for either implementation, and transformers would fetch and run it.
-        options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
+        options = {"dtype": dtype, **NO_KERNELS}
         with no_init_weights(), torch.device(device):
-            if is_known:
+            if named:
                 module = named._from_config(config, **options)
             else:
                 module = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False, **options)

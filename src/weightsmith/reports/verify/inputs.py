@@ -63,8 +63,8 @@ def check(inputs: Inputs, dtype: DType) -> None:
     for model in inputs.models:
         if (format := list_origins(model.expect(Kind.WEIGHTS).history)[0].format) != "huggingface":
             raise WeightsmithError(
-                f"{model.label} is in {format} format, which transformers does not load. "
-                "Run `weightsmith convert` first."
+                f"{model.label} is in {format} format, and verify tests files as transformers loads them. Write it as "
+                "a folder with `weightsmith convert` and verify that, or score it as it is with `weightsmith eval`."
             )
         _check_loadable(model, CONFIG)
         check_fits(model, dtype)
@@ -76,4 +76,6 @@ def _check_loadable(checkpoint: Checkpoint, config: str) -> None:
             f"verify needs {checkpoint.label} on a disk. Copy it with `weightsmith convert`, then verify the copy."
         )
     if config not in checkpoint.files:
-        raise WeightsmithError(f"{checkpoint.label} has no {config}, so transformers cannot load it.")
+        raise WeightsmithError(
+            f"{checkpoint.label} has no {config}, so transformers cannot load it. Give a folder with one."
+        )

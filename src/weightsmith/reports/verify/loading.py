@@ -16,6 +16,8 @@ from weightsmith.reports.verify.inputs import count_adapter_rows
 from weightsmith.sidefiles import CONFIG
 
 NO_CODE = {"trust_remote_code": False, "local_files_only": True}
+# A config may name a kernel on the Hub for either of these, and transformers would fetch and run it.
+NO_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 @contextmanager
@@ -61,6 +63,12 @@ def load_config(checkpoint: Checkpoint) -> Any:
         return transformers.AutoConfig.from_pretrained(locate_folder(checkpoint), **NO_CODE)
 
 
+def find_class(config: Any) -> Any:
+    """Find the model class that a config names, or return None if transformers lacks it."""
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    return named if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel) else None
+
+
 def load_model(checkpoint: Checkpoint, dtype: str, like: Any, adapter: Checkpoint | None) -> tuple[Any, dict[str, Any]]:
     """Load a model, with transformers' account of its keys.
 
@@ -71,19 +79,16 @@ def load_model(checkpoint: Checkpoint, dtype: str, like: Any, adapter: Checkpoin
         if adapter and (trained := with_rope_of(checkpoint, adapter)) is not checkpoint:
             config = type(config).from_dict(trained.files.json(CONFIG))
         config.id2label, config.label2id = like.id2label, like.label2id
-        named = getattr(transformers, (like.architectures or [""])[0], None)
-        is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-        loader: Any = named if is_model and config.model_type == like.model_type else transformers.AutoModelForCausalLM
+        named = find_class(like)
+        loader = named if named and config.model_type == like.model_type else transformers.AutoModelForCausalLM
         model, keys = loader.from_pretrained(
             locate_folder(checkpoint),
             config=config,
             dtype=getattr(torch, dtype),
-            # A config may name a kernel on the Hub for either of these, and transformers would fetch and run it.
-            attn_implementation="eager",
-            experts_implementation="eager",
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             **NO_CODE,
+            **NO_KERNELS,
         )
     return model.eval(), keys
 
