@@ -32,7 +32,7 @@ PACKAGE = Path(ws.__file__).parent
             lambda: ws.calc("a - b", {"a": "a", "b": "b"}, exclude=["x*"]),
             "calc a-b a=a b=b --exclude x* -o c",
             "`exclude='x*'`",
-            "--exclude x*",
+            "--exclude 'x*'",
         ),
         (lambda: ws.convert("a", tp=2), "convert a --tp 2 -o c", "`to='deepspeed'`", "--to deepspeed"),
         (lambda: ws.resize_vocab("a"), "resize-vocab a -o c", "`add_tokens`", "--add-token,"),

@@ -146,7 +146,7 @@ def test_untying_stores_the_head_and_tying_drops_it():
         ("--layers 1-0", "runs backwards"),
         ("--layers 0:2", "Cannot read '0:2' in --layers"),
         ("--layers 0-1", "Nothing would change"),
-        ("--drop lm_head", "Did you mean --drop *lm_head*?"),
+        ("--drop lm_head", "Did you mean --drop '*lm_head*'?"),
         ("--drop *", "leaves nothing"),
         ("--rename decoder=model", "has 'decoder' in it"),
         ("--rename up_proj=gate_proj", "two tensors for each of these names: model.layers.0.mlp.gate_proj.weight"),

@@ -195,7 +195,7 @@ def test_unknown_types_and_the_wrong_kind_of_output_are_refused():
 
 def test_a_quantised_file_keeps_its_blocks_and_a_lost_update_is_named():
     write_family("model", "llama", **WIDE)
-    succeeds("convert", "model", "-o", "first.gguf", "--quantize", "Q4_K_M")
+    assert ", Q4_K_M (Q" in succeeds("convert", "model", "-o", "first.gguf", "--quantize", "q4_k_m").out
     succeeds("convert", "first.gguf", "-o", "second.gguf")
     first, second = (read_file(f"{name}.gguf")[1] for name in ("first", "second"))
     assert all(np.array_equal(first[name].data.read(), second[name].data.read()) for name in first)

@@ -131,6 +131,17 @@ def test_candidates_may_differ_in_their_vocabulary_and_ties():
         assert trial.standing.score.value == pytest.approx(compute_loss(folder), rel=1e-6)
 
 
+def test_the_summary_shows_each_term_and_one_warning_for_borrowed_templates():
+    write_llama("x", 5, layers=4), write_llama("y", 6, layers=4)
+    line = "search", "a + s*(x - y)", "a=a", "x=x", "y=y", "--vary", "s=0.2,0.7", "-o", "out"
+    outcome = succeeds(*line, "--text", "text.jsonl", "--chat", "chat.jsonl", "--holdout", 0)
+    total, text, chat = (row.split() for row in outcome.out.splitlines()[1:4])
+    assert (text[0], chat[0]) == ("text.loss", "chat.loss")
+    assert float(text[1]) == pytest.approx(compute_loss("out"), abs=0.01)
+    assert float(total[-3]) == pytest.approx(float(text[1]) + float(chat[1]), abs=0.02)
+    assert "x and y have no chat template, and get that of the merged model" in outcome.err
+
+
 def test_a_weighted_sum_of_text_and_chat():
     options = "--chat", "chat.jsonl", "--objective", "text.bits_per_byte", "--objective", "chat=2"
     found = succeeds(*COMMAND, "--vary", "s=0.2,0.7", *options, "--json").json

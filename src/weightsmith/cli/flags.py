@@ -36,11 +36,6 @@ def name_flags(message: str, flags: Collection[str]) -> str:
             value = ast.literal_eval(text)
         except (ValueError, SyntaxError):  # a placeholder, such as MODEL
             value = text
-        return " ".join(f"{flag} {_quote(str(item))}" for item in (value if isinstance(value, list) else [value]))
+        return " ".join(f"{flag} {shlex.quote(str(item))}" for item in (value if isinstance(value, list) else [value]))
 
     return _ARGUMENT.sub(to_flag, message)
-
-
-def _quote(value: str) -> str:
-    """Quote a value for the shell, unless it is a plain name or glob."""
-    return value if re.fullmatch(r"[\w.*]+", value) else shlex.quote(value)

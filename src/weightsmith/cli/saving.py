@@ -23,6 +23,8 @@ _OUTPUT_HELP = "A folder, or one file if it ends in .safetensors or .gguf; also 
 Output = Annotated[str, Option("--output", "-o", metavar="OUT", help=_OUTPUT_HELP)]
 Threads = Annotated[int | None, Option(metavar="N", help="By default one per core.")]
 Memory = Annotated[str | None, Option(metavar="SIZE", help="The memory to stay within, such as 300MB or 4GB.")]
+Device = Annotated[str, Option(metavar="NAME", help="cpu, cuda, cuda:N, or gpu for CUDA if present.")]
+Stream = Annotated[bool, Option("--stream", help="Read Hub models by range instead of downloading them.")]
 Config = Annotated[str | None, Option(metavar="MODEL", help="Supplies the config of a checkpoint that has none.")]
 
 
@@ -46,10 +48,10 @@ class Saver:
     threads: Threads = None
     memory: Memory = None
     no_sync: Annotated[bool, Option("--no-sync", help="Do not wait for the data to reach the disk.")] = False
-    device: Annotated[str, Option(metavar="NAME", help="cpu, cuda, cuda:N, or gpu for CUDA if present.")] = "cpu"
+    device: Device = "cpu"
     resume: Annotated[bool, Option("--resume", help="Keep the files that an unfinished run left.")] = False
     ray: Annotated[str | None, Option(metavar="ADDRESS|local", help="Do the work on a Ray cluster.")] = None
-    stream: Annotated[bool, Option("--stream", help="Read Hub models by range instead of downloading them.")] = False
+    stream: Stream = False
     json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")] = False
     verbose: Annotated[
@@ -82,7 +84,7 @@ class Saver:
         if self.json or self.quiet:
             say_warnings(report)
         else:
-            show_summary(report, self.verbose)
+            show_summary(report, self.verbose, self.quantize)
 
 
 class _NoticePrinter(logging.Handler):

@@ -10,14 +10,17 @@ if TYPE_CHECKING:
     from weightsmith.history import Note
 
 
-def show_summary(report: "Report", verbose: bool) -> None:
+def show_summary(report: "Report", verbose: bool, quantize: str | None) -> None:
     """Say what was made, and then what needs attention. Routine notes come last, and only on request."""
     verb, took = ("Would write", "") if report.dry_run else ("Wrote", f", in {report.seconds:.1f} s")
     kind = "" if report.kind == "weights" else f" ({report.kind})"
     size = f"{format_size(report.size)} in {pluralise(len(report.files), 'file')}"
     if report.dry_run and report.kind == "exact delta":
         size = f"at most {size}"
-    show(f"{verb} {report.output}{kind}: {size}, {abridge(report.dtypes)}{took}")
+    dtypes, mix = abridge(report.dtypes, 6), (quantize or "").upper()
+    if mix.startswith("Q") and mix != next(iter(report.dtypes)):  # a GGUF mix, which its types alone do not tell
+        dtypes = f"{mix} ({dtypes})"
+    show(f"{verb} {report.output}{kind}: {size}, {dtypes}{took}")
     tensors = pluralise(report.computed + report.copied, "tensor")
     retained = "" if report.retained is None else f"; {report.retained:.1%} of the update survived rounding"
     show(f"  {tensors}: {report.computed:,} computed, {report.copied:,} copied{retained}")

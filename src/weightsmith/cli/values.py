@@ -15,11 +15,13 @@ def split_pairs(flag: str, form: str, texts: Sequence[str] | None) -> list[tuple
     return [(key, value) for key, _, value in (text.partition("=") for text in texts or ())]
 
 
-def to_dict(flag: str, pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if twice := [key for key in keys if keys.count(key) > 1]:
-        raise WeightsmithError(f"{flag} gives {twice[0]} twice. Keep one; a list is written as '[1, 2]'.")
-    return dict(pairs)
+def parse_pairs(flag: str, form: str, texts: Sequence[str] | None, advice: str = "Keep one.") -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for key, value in split_pairs(flag, form, texts):
+        if key in pairs:
+            raise WeightsmithError(f"{flag} gives {key} twice. {advice}")
+        pairs[key] = value
+    return pairs
 
 
 def parse_value(text: str) -> Any:

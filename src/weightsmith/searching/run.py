@@ -48,7 +48,7 @@ class Search:
     def build(self, point: Point) -> Checkpoint:
         """Build a candidate as it would be saved."""
         model = self.for_transformers(self.template.build(self.space.gather(point)))
-        check_scorable(model := replace(model, label="the candidate"))
+        check_scorable(model := replace(model, label="the merged model"))
         return model if self.dtype is None else replace(model, tensors=cast_weights(model.tensors, self.dtype))
 
     @cached_property
@@ -74,6 +74,10 @@ class Search:
     @property
     def _origins(self) -> list[Origin]:
         return list(dict.fromkeys(origin for model in self._models for origin in list_origins(model.history)))
+
+    @property
+    def _splits(self) -> tuple[Split, ...]:
+        return ("search", "held_out") if self.scoring.holdout else ("search",)
 
     def check(self) -> None:
         self.objective.check(self.scoring.sources)
@@ -126,9 +130,8 @@ class Search:
             study.keep(f"input {name}", outcome)
             self.progress(f"Input {name}: {standing.score or standing.failure}")
 
-        splits: tuple[Split, ...] = ("search", "held_out") if self.scoring.holdout else ("search",)
         waiting = [name for name in self._rivals if not study.recall(f"input {name}")]
-        return (Job(self._rivals[name], splits, partial(finish, name)) for name in waiting)
+        return (Job(self._rivals[name], self._splits, partial(finish, name)) for name in waiting)
 
     def _list_trial_jobs(self, study: Study) -> Iterator[Job]:
         def finish(proposal: Proposal, outcome: Outcome) -> None:
@@ -174,8 +177,11 @@ class Search:
         winner = describe(f"trial {best.number}", f"trial {best.number}", best.standing)
         inputs = [describe(name, f"input {name}", judge(f"input {name}", "search")) for name in self._rivals]
         rival = min((one for one in inputs if one.final.score), key=lambda one: one.final.cost, default=None)
-        is_contest = rival and winner.final.score
-        splits: tuple[Split, ...] = ("search", "held_out") if self.scoring.holdout else ("search",)
+        lead = (
+            self.objective.measure_lead(winner.final.metrics, rival.final.metrics)
+            if rival and winner.final.score
+            else None
+        )
         terms = list(self.objective.list_terms(best.standing.metrics)[0])
         outcomes = [*(r.outcome for r in study.records.values()), *(study.recall(f"input {n}") for n in self._rivals)]
         from_loading = dict.fromkeys(outcome.warning for outcome in outcomes if outcome and outcome.warning)
@@ -189,10 +195,8 @@ class Search:
             winner=winner,
             inputs=inputs,
             best_input=rival,
-            lead=self.objective.measure_lead(winner.final.metrics, rival.final.metrics)
-            if rival and is_contest
-            else None,
-            examples={split: self.scoring.count_examples(split) for split in splits},
+            lead=lead,
+            examples={split: self.scoring.count_examples(split) for split in self._splits},
             warnings=(*self.warnings, *from_loading, *self._list_warnings(trials, inputs, terms)),
         )
 

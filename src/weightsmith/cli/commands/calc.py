@@ -30,12 +30,12 @@ def command(
     saver.save(ws.calc(expression, parse_bindings(models), files_from=files_from, exclude=exclude or ()), output)
 
 
-def parse_bindings(bindings: Sequence[str], form: str = "NAME=MODEL") -> dict[str, str]:
+def parse_bindings(bindings: Sequence[str]) -> dict[str, str]:
     values: dict[str, str] = {}
     for binding in bindings:
         name, equals, value = binding.partition("=")
         if not equals or not NAME.fullmatch(name):
-            raise ws.WeightsmithError(f"Expected {form}, not {binding}. Is the expression in quotes?")
+            raise ws.WeightsmithError(f"Expected NAME=MODEL, not {binding}. Is the expression in quotes?")
         if name in values:
             raise ws.WeightsmithError(f"{name} is given twice.")
         values[name] = value

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 import weightsmith as ws
-from weightsmith.cli.saving import Memory, Threads
+from weightsmith.cli.saving import Memory, Stream, Threads
 from weightsmith.cli.summary import format_note
 from weightsmith.cli.terminal import say, show, show_json, show_progress, show_table
 from weightsmith.errors import abridge, escape
@@ -24,7 +24,7 @@ def command(
         str | None, Option(metavar="MODEL", help="Take A's config and tokenizer from this model.")
     ] = None,
     layout: Annotated[str | None, Option(metavar="NAME|FILE", help="Of a DeepSpeed pipeline checkpoint.")] = None,
-    stream: Annotated[bool, Option("--stream", help="Read Hub models by range instead of downloading them.")] = False,
+    stream: Stream = False,
     json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the verdict.")] = False,
     threads: Threads = None,

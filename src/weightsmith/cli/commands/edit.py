@@ -4,7 +4,7 @@ from typer import Argument, Option
 
 import weightsmith as ws
 from weightsmith.cli.saving import Output, Saver, add_save_options
-from weightsmith.cli.values import parse_value, split_pairs, to_dict
+from weightsmith.cli.values import parse_pairs, parse_value
 
 _SET_HELP = "A key of the config with a value in JSON, stop_tokens=TOKEN, or chat_template=NAME|FILE. Repeatable."
 
@@ -25,8 +25,9 @@ def command(
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help=_SET_HELP)] = None,
 ) -> None:
     """Keep, reorder or repeat layers, take out the text model, drop or rename tensors, or change settings."""
-    values = [(key, parse_value(value)) for key, value in split_pairs("--set", "KEY=VALUE", settings)]
-    renames = to_dict("--rename", split_pairs("--rename", "OLD=NEW", rename))
+    texts = parse_pairs("--set", "KEY=VALUE", settings, "Keep one; a list is written as '[1, 2]'.")
+    values = {key: parse_value(text) for key, text in texts.items()}
+    renames = parse_pairs("--rename", "OLD=NEW", rename)
     kept = ",".join(layers) if layers else None
-    edited = ws.edit(model, layers=kept, part=part, drop=drop or (), rename=renames, settings=to_dict("--set", values))
+    edited = ws.edit(model, layers=kept, part=part, drop=drop or (), rename=renames, settings=values)
     saver.save(edited, output)

@@ -4,7 +4,7 @@ from typer import Argument, Option
 
 import weightsmith as ws
 from weightsmith.cli import scoring
-from weightsmith.cli.saving import Config, Threads
+from weightsmith.cli.saving import Config, Device, Stream, Threads
 from weightsmith.cli.terminal import say, show, show_json, show_table
 from weightsmith.errors import escape
 
@@ -28,9 +28,9 @@ def command(
     batch_size: scoring.BatchSize = 1,
     config: Config = None,
     dtype: scoring.RunDtype = "float32",
-    device: Annotated[str, Option(metavar="NAME", help="cpu, cuda, cuda:N, or gpu for CUDA if present.")] = "cpu",
+    device: Device = "cpu",
     threads: Threads = None,
-    stream: Annotated[bool, Option("--stream", help="Read Hub models by range instead of downloading them.")] = False,
+    stream: Stream = False,
     json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the results and warnings.")] = False,
 ) -> None:

@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 import weightsmith as ws
 from weightsmith.cli.saving import Saver, add_save_options
+from weightsmith.cli.values import split_pairs
 
 
 @add_save_options
@@ -39,15 +40,11 @@ def command(
 ) -> None:
     """Merge adapters into their base model."""
     output = _name_output(adapters) if output is None else output
-    pairs = [text.partition("=") for text in rename or ()]
-    if malformed := [old for old, equals, _ in pairs if not equals]:
-        raise ws.WeightsmithError(f"--rename expects OLD=NEW, not {malformed[0]}.")
-    renames = {old: new for old, _, new in pairs}
     model = ws.merge_adapter(
         base,
         *adapters,
         weights=weight or None,
-        rename=renames,
+        rename=dict(split_pairs("--rename", "OLD=NEW", rename)),
         qlora=qlora,
         ignore_options=ignore_option or (),
         expert_layout=expert_layout,

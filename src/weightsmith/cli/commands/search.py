@@ -13,6 +13,7 @@ from weightsmith.cli import scoring
 from weightsmith.cli.commands.calc import parse_bindings
 from weightsmith.cli.saving import Output, Saver, add_save_options
 from weightsmith.cli.terminal import say, show, show_json, show_table
+from weightsmith.cli.values import parse_pairs
 from weightsmith.errors import abridge, escape
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ def command(
         found = ws.search(
             merge,
             parse_bindings(models or ()),
-            vary=parse_bindings(vary or (), "NAME=RANGE after --vary"),
+            vary=parse_pairs("--vary", "NAME=RANGE", vary),
             layer_groups=_parse_layer_groups(layer_groups or ()),
             text=scoring.take_one(text, "--text"),
             chat=scoring.take_one(chat, "--chat"),
@@ -138,7 +139,7 @@ def _parse_layer_groups(texts: Sequence[str]) -> int | dict[str, int]:
     try:
         if len(texts) == 1 and "=" not in texts[0]:
             return int(texts[0])
-        return {name: int(count) for name, count in parse_bindings(texts, "NAME=N after --layer-groups").items()} or 1
+        return {name: int(count) for name, count in parse_pairs("--layer-groups", "NAME=N", texts).items()} or 1
     except ValueError:
         raise ws.WeightsmithError(f"--layer-groups takes a whole number, not {abridge(texts)}.") from None
 
@@ -170,6 +171,8 @@ def _show_findings(found: "Findings", folder: str) -> None:
     for one in (found.winner, *found.inputs):
         name = f"{one.name}: {abridge(found.best.describe_values(), 3)}" if one is found.winner else one.name
         rows.append((name, str(one.searched.score or "failed"), str(one.final.score or "failed")))
+        for term in found.terms if len(found.terms) > 1 else ():
+            rows.append((f"  {term}", str(one.searched.metrics.get(term, "-")), str(one.final.metrics.get(term, "-"))))
     show_table([row if found.winner.held_out else row[:2] for row in rows], numbers_from=1)
     show(escape(found.verdict))
     if "\n" not in found.recipe:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 import weightsmith as ws
+from weightsmith.cli.scoring import RunDtype
 from weightsmith.cli.terminal import say, show, show_json, show_table
 from weightsmith.errors import abridge, escape, pluralise
 from weightsmith.reports.folding import fold_names
@@ -20,7 +21,7 @@ def command(
         str | None, Option("--adapter", metavar="ADAPTER", help="Compare with PEFT's unmerged base and adapter.")
     ] = None,
     against: Annotated[str | None, Option(metavar="MODEL", help="Compare with this model.")] = None,
-    dtype: Annotated[str, Option(metavar="NAME", help="To run in. bfloat16 halves the memory.")] = "float32",
+    dtype: RunDtype = "float32",
     json: Annotated[bool, Option("--json", help="Print the results as JSON.")] = False,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Print only the verdict and its reasons.")] = False,
 ) -> None:

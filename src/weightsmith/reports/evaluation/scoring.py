@@ -57,8 +57,11 @@ class Scoring:
             raise WeightsmithError("`chat` needs a chat template, and none of the models has one. Use `text`.")
         if not (self.chats or self.tasks.apply_chat_template):
             return None, []
-        fate = f"gets that of {lender}" if template else "is asked without one"
-        return template, [f"{label} has no chat template, and {fate}" for label, own in templates if not own]
+        if not (lacking := [label for label, own in templates if not own]):
+            return template, []
+        has, gets, is_asked = ("has", "gets", "is asked") if len(lacking) == 1 else ("have", "get", "are asked")
+        fate = f"{gets} that of {lender}" if template else f"{is_asked} without one"
+        return template, [f"{' and '.join(lacking)} {has} no chat template, and {fate}"]
 
     def list_warnings(self) -> list[str]:
         roles = list_unknown_roles(self.chats)
