@@ -119,6 +119,16 @@ def test_a_second_adapter_in_a_state_dict_is_not_taken_for_a_part_of_the_base():
     assert "several adapters" in refused("merge-adapter", "save", "--config", "base")
 
 
+@pytest.mark.parametrize("name", ["LN_TUNING", "TINYLORA"])
+def test_a_state_dict_with_another_adapter_name_is_refused_with_a_way_out(name):
+    write_llama("base")
+    model = peft.get_peft_model(load_model("base"), configure(name, TARGETS), adapter_name="mine")
+    model.peft_config["mine"].save_pretrained("save")
+    torch.save(model.state_dict(), "save/pytorch_model.bin")
+    error = refused("merge-adapter", "save", "--base", "base")
+    assert 'named "mine"' in error and "save_pretrained" in error
+
+
 def test_alpha_is_not_asked_for_where_it_would_not_help():
     save_state_dict(train("OFT"))
     Path("save/adapter_config.json").unlink()
@@ -205,6 +215,15 @@ def test_draws_are_those_of_torch():
         np.testing.assert_array_equal(
             ours.draw_permutation(size, count), torch.randperm(size, generator=theirs)[:count]
         )
+
+
+@pytest.mark.parametrize("name", ["PVERA unsaved", "TINYLORA unsaved", "UNILORA"])
+def test_what_is_drawn_again_is_rounded_to_the_dtype_of_the_base(name):
+    write_llama("full")
+    ws.open("full").save("base", dtype="bfloat16", sync=False)
+    model = train(name, model=load_model("base", dtype=torch.bfloat16)).float()
+    succeeds(*MERGE, "-o", "out", "--dtype", "float32")
+    assert relative_error(outputs(load_model("out")), outputs(model), outputs(load_model("base").float())) < 2e-4
 
 
 def test_wavelets_and_activations_are_those_of_peft():

@@ -1,5 +1,6 @@
 """The base as an adapter sees it: edited under the adapter's names, and handed back under those on disk."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,9 @@ from weightsmith.operations.adapters.peft.target_parameters import list_target_p
 from weightsmith.tensors.sums import Change
 from weightsmith.tensors.tensor import Tensor
 
+# In a state dict, these two types put the adapter's name where it cannot be told from a module's.
+_ADAPTER_NAME = re.compile(r"\.(?:ln_tuning_layers|tinylora_v)\.(?!default\.)([^.]+)\.")
+
 
 class Target:
     def __init__(
@@ -44,6 +48,12 @@ class Target:
         self.views = {name: view_directly(name) for name in self.head} | match.views
         self.prefix_change, self.ignored = match.prefix_change, sorted(buffers - self.views.keys())
         if names := list(dict.fromkeys(module.name or min(module.parameters) for module in match.unmatched)):
+            if named := next(filter(None, map(_ADAPTER_NAME.search, adapter.tensors)), None):
+                raise WeightsmithError(
+                    f'{adapter.label} is a state dict whose adapter is named "{named[1]}", and weightsmith reads this '
+                    'type from one only under the name "default". Save the adapter with PEFT\'s save_pretrained, and '
+                    "give the folder that has its name."
+                )
             raise self.make_misfit_error(
                 f"has tensors for {pluralise(len(names), 'module')} that match nothing", names, ", "
             )

@@ -10,11 +10,7 @@ from weightsmith.naming.experts import unstack
 from weightsmith.operations.adapters.peft.adapted_layer import MisfitError, PeftLayer, multiply
 from weightsmith.operations.adapters.peft.config import PeftConfig
 from weightsmith.tensors.formulas import map_blocks, map_whole
-from weightsmith.tensors.products import (
-    multiply_elements,
-    multiply_streamed,
-    swap_last_axes,
-)
+from weightsmith.tensors.products import multiply_elements, multiply_streamed, swap_last_axes
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import concatenate, narrow, reshape
 

@@ -3,12 +3,7 @@
 import math
 
 from weightsmith.operations.adapters.peft.adapted_layer import MisfitError, PeftLayer, as_matrix, multiply
-from weightsmith.tensors.products import (
-    kronecker,
-    multiply_elements,
-    multiply_factors,
-    swap_last_axes,
-)
+from weightsmith.tensors.products import kronecker, multiply_elements, multiply_factors, swap_last_axes
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import permute, reshape
 

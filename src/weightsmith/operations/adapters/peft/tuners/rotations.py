@@ -12,10 +12,7 @@ from weightsmith.operations.adapters.peft.adapted_layer import MisfitError, Peft
 from weightsmith.operations.adapters.peft.tuners.low_rank import orthonormalise
 from weightsmith.tensors.boxes import Shape
 from weightsmith.tensors.formulas import derive_from_whole, map_blocks, map_whole
-from weightsmith.tensors.products import (
-    multiply_elements,
-    multiply_streamed,
-)
+from weightsmith.tensors.products import multiply_elements, multiply_streamed
 from weightsmith.tensors.views import reshape, take
 
 MOST_NEUMANN_TERMS = 1000

@@ -13,11 +13,7 @@ from weightsmith.operations.adapters.peft.tuners.draws import NORMAL_BATCH, Torc
 from weightsmith.tensors.boxes import Shape
 from weightsmith.tensors.formulas import Derived, GeneratedRows, Place, derive, map_whole
 from weightsmith.tensors.graph import Statistic
-from weightsmith.tensors.products import (
-    multiply_elements,
-    multiply_streamed,
-    swap_last_axes,
-)
+from weightsmith.tensors.products import multiply_elements, multiply_streamed, swap_last_axes
 from weightsmith.tensors.statistics import Loaded
 from weightsmith.tensors.stored import constant
 from weightsmith.tensors.tensor import Tensor, choose_working_dtype
@@ -47,7 +43,8 @@ def _add_scaled_projections(layer: PeftLayer, prefix: str, rows_per_rank: int) -
     else:
         if scales.size != rows_per_rank * layer.config.count("r", 256):
             raise WeightsmithError(f'{layer.config.label} gives another "r" than the adapter\'s tensors have.')
-        down, up = layer.share(prefix, lambda: _draw_projections(layer, scales.size, rank))
+        drawn = layer.share(prefix, lambda: _draw_projections(layer, scales.size, rank))
+        down, up = (_round_like_weight(layer, projection) for projection in drawn)
     up = narrow(up, 0, 0, outputs)
     up = multiply_elements(up, as_matrix(layer.take(f"{prefix}_lambda_b", up.shape[:1])))
     down = multiply_elements(narrow(down, 1, 0, inputs), as_matrix(scales))
@@ -63,6 +60,11 @@ def _draw_projections(layer: PeftLayer, rows: int, rank: int) -> tuple[Tensor, T
         return constant((generator.draw_uniform(shape) * 2 * bound - bound).astype(FLOAT32))
 
     return draw((rows, max(shape[1] for shape in shapes))), draw((max(shape[0] for shape in shapes), rank))
+
+
+def _round_like_weight(layer: PeftLayer, drawn: Tensor) -> Tensor:
+    """PEFT casts what it draws to the weight's dtype, and training sees the rounded values."""
+    return round_to(drawn, layer.weight.start.dtype)
 
 
 def randlora(layer: PeftLayer) -> None:
@@ -138,7 +140,8 @@ def tinylora(layer: PeftLayer) -> None:
     if "tinylora_P" in layer.parts or config.get("save_projection", bool, True):
         matrices = layer.take("tinylora_P", shape)
     elif math.prod(shape) >= NORMAL_BATCH:
-        matrices = map_whole(_draw_matrices, shape, config.seed("projection_seed", 42) + layer.position, shape)
+        seed = config.seed("projection_seed", 42) + layer.position
+        matrices = _round_like_weight(layer, map_whole(_draw_matrices, shape, seed, shape))
     else:
         raise WeightsmithError(f"{config.label} has too few random matrices to draw them again. {MERGE_WITH_PEFT}")
     core = reshape(multiply(reshape(vector, (1, vector.size)), matrices), (rank, rank))
@@ -163,8 +166,7 @@ def unilora(layer: PeftLayer) -> None:
             drawn, all_scales, starts = layer.share("unilora", lambda: _plan_indices(layer, vector.size, rank))
             start = starts[layer.position] + (math.prod(shapes["A"]) if name == "B" else 0)
             indices = derive(_cut, drawn, start, shape)
-            # PEFT keeps the scales in the dtype of the weight.
-            scales = round_to(map_whole(np.take, shape, all_scales, indices), layer.weight.start.dtype)
+            scales = _round_like_weight(layer, map_whole(np.take, shape, all_scales, indices))
         factors[name] = multiply_elements(map_whole(np.take, shape, vector, indices), scales)
     layer.add(1.0, multiply(factors["B"], factors["A"]))
 
