@@ -91,6 +91,20 @@ def test_experts_conv1d_and_biases(model_type, configs):
     assert_same_as_merging(write_adapters(configs), weights)
 
 
+@pytest.mark.parametrize(
+    "marks",
+    [{"lora_B_layout": "grouped_by_expert"}, {"auto_mapping": {"unsloth_fixed": True}}],
+    ids=["recorded", "left open"],
+)
+@pytest.mark.filterwarnings("ignore:Unexpected keyword")
+def test_the_result_does_not_inherit_unsloths_layout(marks):
+    """The layouts agree at rank 1, and no longer do once the factors are stacked."""
+    saved("qwen3_moe")
+    names = write_adapters([lora(r=1, **EXPERTS)] * 2)
+    edit_json("lora0/adapter_config.json", **marks)
+    assert_same_as_merging(names, [1, 1])
+
+
 def test_convolutions():
     def build():
         torch.manual_seed(0)
@@ -176,6 +190,11 @@ def test_adapters_of_other_models_and_idle_jobs_are_refused():
 def list_warnings(*names, weights=None):
     report = ws.combine_adapters(*names, weights=weights).save("out", dry_run=True)
     return " ".join(note.text for note in report.warnings)
+
+
+def test_an_alpha_of_zero_gets_a_warning():
+    write_lora("a", {MODULE: (16, 16)}), write_lora("b", {MODULE: (16, 16)}, lora_alpha=0)
+    assert "lora_alpha is 0 in b" in list_warnings("a", "b")
 
 
 def test_a_subtracted_adapter_has_no_part_in_untrained_new_rows():

@@ -33,10 +33,7 @@ def merge_adapters(
     weights: Sequence[float],
     options: AdapterOptions,
 ) -> Checkpoint:
-    if len(weights) != len(adapters) or not all(map(math.isfinite, weights)):
-        raise WeightsmithError(
-            f"Each adapter needs one finite weight, in the same order; got {list(weights)} for {len(adapters)}."
-        )
+    check_weights(adapters, weights)
     ignored = _check_unknown_options(adapters, options.ignore_options)
     trained = import_dialect(adapters[0]).as_trained(base.expect(Kind.WEIGHTS), adapters[0], options.qlora)
     companions = [Companions(adapter, trained) for adapter in adapters]
@@ -62,6 +59,13 @@ def merge_adapters(
     idle = {role: "its weight is 0" for role, weight in zip(list(inputs)[1:], weights, strict=True) if not weight}
     checks = SaveChecks(trained.tensors, trained.label, unused_tensors=idle, unused_files=idle)
     return replace(result, verbatim=False).with_step("merge-adapter", parameters, inputs, checks)
+
+
+def check_weights(adapters: Sequence[Checkpoint], weights: Sequence[float]) -> None:
+    if len(weights) != len(adapters) or not all(map(math.isfinite, weights)):
+        raise WeightsmithError(
+            f"Each adapter needs one finite weight, in the same order; got {list(weights)} for {len(adapters)}."
+        )
 
 
 def _check_unknown_options(adapters: Sequence[Checkpoint], ignored: Collection[str]) -> list[Note]:

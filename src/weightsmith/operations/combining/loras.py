@@ -16,9 +16,10 @@ from weightsmith.operations.adapters.peft.keys import Keys
 from weightsmith.operations.adapters.peft.target_parameters import list_target_parameters
 from weightsmith.operations.adapters.peft.tuners import compute_lora_scale
 from weightsmith.operations.adapters.peft.unsloth import choose_expert_layout
+from weightsmith.operations.extraction.factors import Pair, join_experts
 from weightsmith.tensors.boxes import Shape
 from weightsmith.tensors.tensor import Tensor
-from weightsmith.tensors.views import concatenate, narrow, reshape
+from weightsmith.tensors.views import narrow, reshape
 
 MERGE_INSTEAD = "Merge them into the base with `weightsmith merge-adapter`, which takes weights too."
 
@@ -29,8 +30,6 @@ _PLAIN_OPTIONS = (
     "ensure_weight_tying lora_B_layout unsloth_fused_expert_lora"
 )
 _FACTOR_KEYS = {"lora": "lora_{}.weight", "lora_embedding": "lora_embedding_{}"}
-
-Pair = tuple[Tensor, Tensor]  # [outputs, rank] and [rank, inputs]
 
 
 class Site(NamedTuple):
@@ -50,13 +49,12 @@ class Layout(NamedTuple):
     parameters: tuple[str, ...]  # those of the module that are targeted
 
     def store(self, site: Site, pairs: list[Pair]) -> dict[str, Tensor]:
-        """Store each expert's pair as PEFT does: A is [experts * rank, inputs], B [outputs, rank * experts]."""
-        ups, downs = zip(*pairs, strict=True)
-        rank, ones = len(pairs) * downs[0].shape[0], [1] * (len(self.inputs) - 1)
-        up = concatenate([reshape(up, (*up.shape, 1)) for up in ups], 2) if len(ups) > 1 else ups[0]
+        """Give the factors the keys and shapes that PEFT saves them under."""
+        up, down = join_experts(pairs)
+        rank, ones = down.shape[0], [1] * (len(self.inputs) - 1)
         key = f"{ROOT}{site.module}{'.base_layer' * site.wrappers}.{_FACTOR_KEYS[self.kind]}"
         return {
-            key.replace("_{}", "_A"): reshape(concatenate(downs), (rank, *self.inputs)),
+            key.replace("_{}", "_A"): reshape(down, (rank, *self.inputs)),
             key.replace("_{}", "_B"): reshape(up, (self.outputs, rank, *ones)),
         }
 
@@ -112,9 +110,8 @@ class Lora:
         if len(scales) > 1 or left_over:
             raise MisfitError("the parameters differ in rank or alpha")
         for name in parameters if 1 not in (experts, rank) else ():
-            if (
-                order := choose_expert_layout(self.adapter, self.config, name.rpartition(".")[2], None)[0]
-            ) != RANK_MAJOR:
+            order, _ = choose_expert_layout(self.adapter, self.config, name.rpartition(".")[2], None)
+            if order != RANK_MAJOR:
                 raise MisfitError(f"lora_B is {order}")
         outputs, inputs = up.shape[0], math.prod(down.shape[1:])
         ups, downs = reshape(up, (outputs, rank, experts)), reshape(down, (experts * rank, inputs))

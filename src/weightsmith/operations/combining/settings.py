@@ -1,6 +1,6 @@
 """The config, the tokenizer and the other files of a stacked adapter."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
 from weightsmith.formats.file_roles import is_extra_weights
 from weightsmith.naming.peft import ADAPTER_CONFIG
+from weightsmith.operations.adapters.peft.unsloth import record_peft_layout
 from weightsmith.operations.adapters.tokenizers import choose_vocabulary
 from weightsmith.operations.combining.loras import MERGE_INSTEAD, Lora
 from weightsmith.sidefiles import SideFiles
@@ -37,7 +38,8 @@ def with_side_files(result: Checkpoint, loras: Sequence[Lora], rank: int) -> Che
 
 def _build_config(loras: Sequence[Lora], rank: int) -> dict[str, Any]:
     """Start from the first adapter's config. The scales are in the factors, so alpha equals the rank."""
-    config = dict(loras[0].config.values)
+    on_experts = [lora for lora in loras if lora.config.is_set("target_parameters")]
+    config = record_peft_layout(loras[0].config) if on_experts else dict(loras[0].config.values)
     config |= {"r": rank, "lora_alpha": rank, "use_rslora": False, "rank_pattern": {}, "alpha_pattern": {}}
     config["init_lora_weights"] = True  # some ways to start need data, or an even rank
     if any(_read_targeting(lora) != _read_targeting(loras[0]) for lora in loras):
@@ -53,7 +55,6 @@ def _build_config(loras: Sequence[Lora], rank: int) -> dict[str, Any]:
     if any(lora.config.flag("fan_in_fan_out") for lora in loras):
         config["fan_in_fan_out"] = True
     outside = [lora for lora in loras if lora.touches_embeddings]
-    on_experts = [lora for lora in loras if lora.config.is_set("target_parameters")]
     _check_agree("peft_version", outside, lambda lora: lora.config.version >= _SCALES_EMBEDDINGS)
     _check_agree("peft_version", on_experts, lambda lora: lora.config.version >= _TURNS_EXPERTS)
     _check_agree("ensure_weight_tying", outside, lambda lora: lora.config.flag("ensure_weight_tying"))
@@ -81,13 +82,14 @@ def _check_agree(key: str, loras: Sequence[Lora], read: Callable[[Lora], object]
 def _check_weights_files(loras: Sequence[Lora]) -> None:
     """Weights beside the adapters can be copied only if all have the same, and together count once."""
 
-    def is_shared(name: str, files: Iterable[SideFiles]) -> bool:
-        return all(name in other and have_equal_bytes(other[name], lora.adapter.files[name]) for other in files)
+    def is_shared(name: str) -> bool:
+        first, *others = (lora.adapter.files.get(name) for lora in loras)
+        return first is not None and all(other is not None and have_equal_bytes(first, other) for other in others)
 
     is_mean = abs(sum(lora.weight for lora in loras) - 1) < 1e-9
     for lora in loras:
         names = filter(is_extra_weights, lora.adapter.files)
-        if lost := [n for n in names if not (is_mean and is_shared(n, (one.adapter.files for one in loras)))]:
+        if lost := [name for name in names if not (is_mean and is_shared(name))]:
             raise WeightsmithError(f"{lora.adapter.label} has trained weights in {abridge(lost)}. {MERGE_INSTEAD}")
 
 

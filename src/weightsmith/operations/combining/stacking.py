@@ -1,6 +1,5 @@
 """`sum(weight * scale * B @ A)` as one LoRA, whose factors are those of all the adapters side by side."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import permutations
@@ -11,12 +10,13 @@ from weightsmith.formats.embedded_adapters import separate_adapter
 from weightsmith.history import SaveChecks
 from weightsmith.naming.layers import find_part, find_position
 from weightsmith.naming.matching import find_prefix_change
-from weightsmith.operations.combining.loras import MERGE_INSTEAD, Layout, Lora, Pair, Site
+from weightsmith.operations.adapters.edits import make_zero_alpha_warning
+from weightsmith.operations.adapters.merging import check_weights
+from weightsmith.operations.combining.loras import MERGE_INSTEAD, Layout, Lora, Site
 from weightsmith.operations.combining.settings import with_side_files
 from weightsmith.operations.combining.whole_tensors import with_whole_tensors
-from weightsmith.operations.extraction.factors import Captured, Energies, refactorise
+from weightsmith.operations.extraction.factors import Captured, Energies, Pair, pad_to_rank, refactorise
 from weightsmith.operations.slips import LARGEST_USUAL_FACTOR, warn_of_large_values
-from weightsmith.tensors.stored import zeros
 from weightsmith.tensors.sums import Change, WeightedSum
 from weightsmith.tensors.tensor import Tensor, choose_working_dtype
 from weightsmith.tensors.views import cast, concatenate
@@ -24,10 +24,7 @@ from weightsmith.tensors.views import cast, concatenate
 
 def combine_adapters(adapters: Sequence[Checkpoint], weights: Sequence[float], rank: int | None) -> Checkpoint:
     """Stack the adapters, and shrink the result to `rank` if that is less. The first gives the other settings."""
-    if len(weights) != len(adapters) or not all(map(math.isfinite, weights)):
-        raise WeightsmithError(
-            f"Each adapter needs one finite weight, in the same order; got {list(weights)} for {len(adapters)}."
-        )
+    check_weights(adapters, weights)
     if rank is not None and rank < 1:
         raise WeightsmithError(f"The rank must be at least 1, not {rank}.")
     adapters = list(map(_take_out_adapter, adapters))
@@ -49,15 +46,13 @@ def combine_adapters(adapters: Sequence[Checkpoint], weights: Sequence[float], r
             shrunk = [refactorise(up, down, final) for up, down in pairs]
             energies += [(site.module, factors.energies) for factors in shrunk]
             tensors |= layout.store(site, [(factors.up, factors.down) for factors in shrunk])
-        else:
-            tensors |= layout.store(site, [_pad(pair, final) for pair in pairs])
+        else:  # every module gets one rank, since servers such as vLLM read no rank_pattern
+            tensors |= layout.store(site, [pad_to_rank(up, down, final) for up, down in pairs])
     result = with_whole_tensors(replace(loras[0].adapter, tensors=tensors), loras)
     result = with_side_files(result, loras, final)
-    result = (
-        result if energies else result.with_headline(f"the factors are stacked to rank {full}, which loses nothing")
-    )
-    untrained = (lora.adapter.name for lora in loras if lora.keys.is_untrained)
-    result = result.with_warning("the low-rank updates of these are all zero; were they saved untrained", untrained)
+    if not energies:
+        result = result.with_headline(f"the factors are stacked to rank {full}, which loses nothing")
+    result = _warn_of_zero_updates(result, loras)
     result = warn_of_large_values(result, (("--weight", weight, LARGEST_USUAL_FACTOR) for weight in weights))
     inputs = {f"adapter{number}": adapter for number, adapter in enumerate(adapters, 1)}
     idle = {role: "its weight is 0" for role, weight in zip(inputs, weights, strict=True) if not weight}
@@ -94,14 +89,13 @@ def _stack(site: Site, loras: Sequence[Lora]) -> tuple[Layout, list[Pair]]:
     return layout, stacked
 
 
-def _pad(pair: Pair, rank: int) -> Pair:
-    """Give every module one rank, since servers such as vLLM read no rank_pattern."""
-    up, down = pair
-    spare = rank - down.shape[0]
-    return (
-        concatenate([up, zeros(up.dtype, (up.shape[0], spare))], 1),
-        concatenate([down, zeros(down.dtype, (spare, down.shape[1]))]),
-    )
+def _warn_of_zero_updates(result: Checkpoint, loras: Sequence[Lora]) -> Checkpoint:
+    for lora in loras:
+        if idle := dict.fromkeys(site.module for site, update in lora.updates.items() if not update.scale):
+            warning = make_zero_alpha_warning(lora.adapter.name, "lora_alpha", idle)
+            result = replace(result, notes=(*result.notes, warning))
+    untrained = (lora.adapter.name for lora in loras if lora.keys.is_untrained)
+    return result.with_warning("the low-rank updates of these are all zero; were they saved untrained", untrained)
 
 
 def _check_same_names(loras: Sequence[Lora]) -> None:

@@ -1,5 +1,6 @@
 """The best factors of a given rank for a change, and the share of it that they capture."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from weightsmith.tensors.tensor import Tensor, choose_working_dtype
 from weightsmith.tensors.views import concatenate, narrow, reshape
 
 LOW_SHARE = 0.5
+
+Pair = tuple[Tensor, Tensor]  # [outputs, rank] and [rank, inputs]
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +78,27 @@ class SingularOfProduct(Statistic[tuple[Array, ...]]):
 def _share_values(singular: Singular, whole: BlockSum, rank: int) -> Factors:
     left, values, right = singular
     energies = Energies(values, whole)
-    roots, spare = map_blocks(_take_roots, values, energies), rank - values.size
-    up = concatenate(
-        [multiply_elements(left, reshape(roots, (1, roots.size))), zeros(left.dtype, (left.shape[0], spare))], 1
+    roots = map_blocks(_take_roots, values, energies)
+    up = multiply_elements(left, reshape(roots, (1, roots.size)))
+    down = multiply_elements(right, reshape(roots, (roots.size, 1)))
+    return Factors(*pad_to_rank(up, down, rank), energies)
+
+
+def pad_to_rank(up: Tensor, down: Tensor, rank: int) -> Pair:
+    spare = rank - down.shape[0]
+    return (
+        concatenate([up, zeros(up.dtype, (up.shape[0], spare))], 1),
+        concatenate([down, zeros(down.dtype, (spare, down.shape[1]))]),
     )
-    down = concatenate(
-        [multiply_elements(right, reshape(roots, (roots.size, 1))), zeros(left.dtype, (spare, right.shape[1]))]
-    )
-    return Factors(up, down, energies)
+
+
+def join_experts(pairs: Sequence[Pair]) -> Pair:
+    """Join the experts' factors as PEFT stores them: B is [outputs, rank * experts], A [experts * rank, inputs]."""
+    if len(pairs) == 1:
+        return pairs[0]
+    ups = concatenate([reshape(up, (*up.shape, 1)) for up, _ in pairs], 2)
+    downs = concatenate([down for _, down in pairs])
+    return reshape(ups, (ups.shape[0], downs.shape[0])), downs
 
 
 def _sum_squares(values: Array) -> float:

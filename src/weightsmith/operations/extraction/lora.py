@@ -16,13 +16,13 @@ from weightsmith.naming.peft import ADAPTER_CONFIG, ROOT
 from weightsmith.naming.roles import find_roles
 from weightsmith.naming.structure import Structure
 from weightsmith.operations.adapters.companions import select_known
-from weightsmith.operations.extraction.factors import Captured, Energies, Factors, factorise
+from weightsmith.operations.extraction.factors import Captured, Energies, factorise, join_experts
 from weightsmith.operations.extraction.pairs import Pair, pair_parameters
 from weightsmith.sidefiles import GENERATION_CONFIG, SideFiles
 from weightsmith.storage.source import have_equal_bytes
 from weightsmith.tensors.mixtures import subtract
 from weightsmith.tensors.tensor import Tensor
-from weightsmith.tensors.views import concatenate, narrow, reshape, transpose
+from weightsmith.tensors.views import narrow, reshape, transpose
 
 # Matrices whose modules are not linear layers: tables to look up in, and the routers of experts.
 _NOT_LINEAR = re.compile(r"\w*emb(ed(ding)?s?)?(_(?!out)\w+)?|wpe|wte|shared|\w*_bias|gate|router|\w*norm\w*")
@@ -49,9 +49,8 @@ def extract_adapter(tuned: Checkpoint, base: Checkpoint, rank: int, exclude: Seq
         "revision": list_origins(base.history)[0].commit,
         **lora.build_settings(),
     }
-    carried = {name: file for name, file in tuned.files.items() if name == GENERATION_CONFIG} | dict(
-        tuned.files.modules
-    )
+    carried = {name: file for name, file in tuned.files.items() if name == GENERATION_CONFIG}
+    carried.update(tuned.files.modules)
     for name in filter(is_extra_weights, tuned.files):
         is_changed = name not in base.files or not have_equal_bytes(tuned.files[name], base.files[name])
         # Beside an adapter, a copy of some of the model's tensors would replace those that the factors start from.
@@ -141,13 +140,13 @@ class _Lora:
             self.tensors[f"{key}.{leaf}".removeprefix(".")] = pair.tuned
             self.whole.append(f"{module}.{leaf}".removeprefix("."))
 
-    def _factorise(self, name: str, change: Tensor) -> Factors:
-        factors = factorise(change, self.rank)
-        self.energies.append((name, factors.energies))
-        return factors
+    def _factorise(self, name: str, change: Tensor) -> tuple[Tensor, Tensor]:
+        up, down, energies = factorise(change, self.rank)
+        self.energies.append((name, energies))
+        return up, down
 
     def _add_layer(self, module: str, weight: Pair) -> None:
-        up, down, _ = self._factorise(module, subtract(weight.tuned, weight.base))
+        up, down = self._factorise(module, subtract(weight.tuned, weight.base))
         is_embedding = f"{module}.weight" == self.embedding
         if is_embedding or module.rpartition(".")[2] in self.architecture.transposed_layers:
             up, down = transpose(down), transpose(up)
@@ -156,14 +155,12 @@ class _Lora:
         self.targets.append(module)
 
     def _add_experts(self, module: str, changed: Mapping[str, Pair]) -> None:
-        """Add A as [experts * rank, inputs] and B as [outputs, rank * experts]. Each parameter adds a wrapper."""
+        """Add a pair of factors for each parameter. PEFT puts one more wrapper around the module for each."""
         for depth, leaf in enumerate(leaf for leaf in reversed(_EXPERTS) if leaf in changed):
             change = subtract(changed[leaf].tuned, changed[leaf].base)
             count, outputs, inputs = change.shape
             stack = (reshape(narrow(change, 0, e, e + 1), (outputs, inputs)) for e in range(count))
-            ups, downs, _ = zip(*(self._factorise(f"{module}.{e}.{leaf}", m) for e, m in enumerate(stack)), strict=True)
-            up = concatenate([reshape(up, (outputs, self.rank, 1)) for up in ups], 2)
+            up, down = join_experts([self._factorise(f"{module}.{e}.{leaf}", m) for e, m in enumerate(stack)])
             key = module + ".base_layer" * depth
-            self.tensors[f"{key}.lora_A.weight"] = concatenate(downs)
-            self.tensors[f"{key}.lora_B.weight"] = reshape(up, (outputs, self.rank * count))
+            self.tensors |= {f"{key}.lora_A.weight": down, f"{key}.lora_B.weight": up}
             self.parameters.append(f"{module}.{leaf}")

@@ -11,7 +11,7 @@ from weightsmith.operations.adapters.dialects import EXPERT_LAYOUTS, GROUPED_BY_
 from weightsmith.operations.adapters.peft.config import PeftConfig
 
 _AFFECTED = ("gate_up_proj", "down_proj")
-_LAYOUT, _DETAILS = "lora_B_layout", "unsloth_fused_expert_lora"
+_MARKS = _LAYOUT, _DETAILS, _FLAG = "lora_B_layout", "unsloth_fused_expert_lora", "unsloth_fixed"
 _CARD_TAG = re.compile(rb"^- unsloth\r?$", re.MULTILINE)
 
 
@@ -50,6 +50,15 @@ def choose_expert_layout(
     return RANK_MAJOR, None
 
 
+def record_peft_layout(config: PeftConfig) -> dict[str, Any]:
+    """Return the config's values for factors in PEFT's layout. Unsloth's marks, if any, would say otherwise."""
+    sections = config.values, config.get("auto_mapping", dict, {})
+    values, mapping = ({key: value for key, value in section.items() if key not in _MARKS} for section in sections)
+    if (values, mapping) == sections:
+        return values
+    return values | {"auto_mapping": mapping or None, _LAYOUT: RANK_MAJOR}
+
+
 def _read_marker(config: PeftConfig, parameter: str) -> Any:
     """Read the recorded layout. Later releases keep it inside `auto_mapping`, which PEFT does not drop."""
     paths = ((_DETAILS, "parameters", parameter, _LAYOUT), (_LAYOUT,), (_DETAILS, _LAYOUT))
@@ -65,7 +74,7 @@ def _read_marker(config: PeftConfig, parameter: str) -> Any:
 
 def _is_from_unsloth(adapter: Checkpoint, config: PeftConfig) -> bool:
     """Look for Unsloth's flag, which PEFT overwrites if there is no task type, and for its tag in the model card."""
-    if config.get("auto_mapping", dict, {}).get("unsloth_fixed"):
+    if config.get("auto_mapping", dict, {}).get(_FLAG):
         return True
     if folder := list_origins(adapter.history)[0].path:
         with suppress(OSError):
