@@ -32,6 +32,7 @@ nav:
   - Adapters:
       - adapters.md
       - adapter-types.md
+      - adapter-trainers.md
       - combine-adapters.md
       - extract-adapter.md
   - Changing a model:
