@@ -104,3 +104,5 @@ def _compare_sections(
     types, count = new.get("layer_types"), new.get(LAYER_COUNTS[0])
     if isinstance(types, list) and count is not None and len(types) != count:
         yield f"layer_types has {len(types)} entries for {count} layers"
+    if isinstance(types, list) and "sliding_attention" in types and new.get("sliding_window", 0) is None:
+        yield "layer_types has sliding_attention, which needs a window"

@@ -32,6 +32,13 @@ _FOR_GENERATION |= dict.fromkeys(("temperature", "top_p", "min_p", "repetition_p
 _ROPE = {"rope_theta": 1.0, "rope_scaling": {}}
 _COUNT = re.compile(r"(num|n)_\w+|\w+_(size|dim|embeddings|positions|length|window|tokens)|top_k")
 _HEAD_COUNT = re.compile(r"(.*\.)?(num|n)_(\w+_)?heads?")
+# Whether a key of the config may be null is up to the model's class. Those in neither list get a warning.
+_NEVER_NULL = re.compile(
+    r"(vocab|hidden|intermediate)_size|num_(hidden_layers|attention_heads)|max_position_embeddings|model_type|use_cache"
+    r"|n_(embd|layer|head|positions)|hidden_act(ivation)?|activation_function|(attention|mlp)_bias|rope_theta"
+    r"|\w*norm_eps(ilon)?|initializer_range"
+)
+_OFTEN_NULL = re.compile(r"rope_scaling|sliding_window|\w+_(token_id|softcapping)|_name_or_path|auto_map")
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")
 _OF_WHOLE_MODEL = ("architectures", "model_type")
 _FOLLOW_TENSORS = {"dtype": "`dtype`", "torch_dtype": "`dtype`", "quantization_config": "`quantize`"}
@@ -50,6 +57,9 @@ def apply_settings(model: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint
     check_settings(model, result, alone, settings)
     heads = (key for key in settings if _HEAD_COUNT.fullmatch(key) and alone[key].files != model.files)
     result = result.with_warning("the shapes allow these, but the weights work only with the heads of training", heads)
+    nulls = (key for key in alone if settings[key] is None and alone[key].files.config != model.files.config)
+    unusual = (key for key in nulls if not _OFTEN_NULL.fullmatch(key.rpartition(".")[2]))
+    result = result.with_warning("not every model takes null for these, so check that the result loads", unusual)
     return result.with_note(
         "set", (f"{key}={json.dumps(v, ensure_ascii=False)}" for key, v in settings.items() if key != CHAT_TEMPLATE)
     )
@@ -85,6 +95,8 @@ def _with_value(model: Checkpoint, key: str, value: Any) -> SideFiles:
         return with_token_id(files, key, value)
     if key in _FOR_GENERATION or (key in files.json(GENERATION_CONFIG) and files.setting(key) is None):
         return _with_nested(files, GENERATION_CONFIG, [key], value)
+    if value is None and _NEVER_NULL.fullmatch(key.rpartition(".")[2]):
+        raise WeightsmithError(f"{key} cannot be null, since transformers needs a value for it. Give one.")
     if rest or key in _OF_WHOLE_MODEL:
         return _with_nested(files, CONFIG, [first, *rest], value)
     value = _fit_type(key, _ROPE.get(key, files.setting(key)), value)
