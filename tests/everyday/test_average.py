@@ -155,4 +155,14 @@ def test_an_order_that_the_shell_made_of_other_names_gets_a_warning():
 
 def test_layers_that_only_the_first_model_has_get_a_warning():
     write_llama("deep", layers=3), write_llama("shallow", 1)
-    assert "lack the last layers of deep" in succeeds("average", "deep", "shallow", "-o", "out", "--dry-run").err
+    for command in (("average", "deep", "shallow"), ("calc", "(a + b)/2", "a=deep", "b=shallow")):
+        assert "so as in deep: model.layers.2." in succeeds(*command, "-o", "out", "--dry-run").err
+
+
+def test_float32_is_not_called_wasteful_where_bfloat16_would_lose_the_update():
+    first, other = write_llama("first"), write_llama("far", 1)
+    write_llama("near", extra={name: tensor + 1e-3 * other[name] for name, tensor in first.items()})
+    for name, is_lost in (("near", True), ("far", False)):
+        command = "average", "first", name, "-o", "out", "--overwrite", "--no-sync"
+        assert ("survived rounding" in succeeds(*command, "--dtype", "bfloat16").err) == is_lost
+        assert ("would halve their size" in succeeds(*command).out) != is_lost

@@ -356,7 +356,7 @@ def test_a_donor_without_weights_serves_the_methods_that_need_none(pair):
 def test_a_token_that_the_donor_has_no_row_for_gets_the_mean():
     _, old = write_side("model", COMMON)
     write_side("donor", COMMON + NEW, rows=55)
-    assert "get the mean row, since affine has nothing to go by: gfe" in succeeds(*COMMAND).out
+    assert "get the mean row, since affine has nothing to go by: gfe" in succeeds(*COMMAND).err
     torch.testing.assert_close(load_model("out").lm_head.weight[55], old[HEAD].mean(0))
 
 

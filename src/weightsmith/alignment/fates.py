@@ -7,6 +7,7 @@ from weightsmith.alignment.line_up import Column
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import abridge, refuse
 from weightsmith.naming.buffers import STALE_BUFFERS, is_stale_buffer
+from weightsmith.naming.layers import TEXT, find_part, find_position
 from weightsmith.tensors.statistics import are_equal
 from weightsmith.tensors.tensor import Tensor
 
@@ -50,7 +51,9 @@ class Fates:
         if excluded:
             self.record(f"excluded, so as in {source}" if kept else "excluded, so left out", name)
         elif kept and len(present) == 1 < len(models):
-            self.record(f"not in the other models, so as in {source}", name)
+            # A vision tower or a head is often in one model only. A language model's layers should be in all.
+            is_layer = find_position(name) is not None and find_part(name) == TEXT
+            self.record(f"not in the other models, so as in {source}", name, warning=is_layer)
             self.unmatched.append(name)
         elif len(present) < len(models):
             held = {model.label: tensor for model, tensor in zip(models, column.tensors, strict=True)}

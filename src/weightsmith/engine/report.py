@@ -12,6 +12,7 @@ from weightsmith.tensors.evaluator import Rounding
 
 LOW_RETENTION = 0.9
 NEGLIGIBLE = 1e-4  # the mean size of an update that is no loss, as a share of the weights' mean size
+SAFE_IN_BFLOAT16 = 1e-2  # likewise, of one that survives rounding to bfloat16
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ def make_report(plan: Plan, output: str, sizes: Mapping[str, int], rounding: Rou
     checkpoint, dtypes = plan.checkpoint, dict(plan.dtypes.most_common())
     commonest = next(iter(dtypes), None)
     can_cast = plan.options.dtype is None and not plan.options.quantize and checkpoint.kind is not Kind.EXACT_DELTA
-    if commonest == FLOAT32.name and can_cast:
+    needs_float32 = 0 < rounding.moved < SAFE_IN_BFLOAT16 * rounding.magnitude
+    if commonest == FLOAT32.name and can_cast and not needs_float32:
         checkpoint = checkpoint.with_headline("the weights are float32; --dtype bfloat16 would halve their size")
     retained = rounding.retained
     if retained is not None and retained < LOW_RETENTION and rounding.moved >= NEGLIGIBLE * rounding.magnitude:

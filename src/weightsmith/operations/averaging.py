@@ -6,7 +6,6 @@ from fractions import Fraction
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
 from weightsmith.naming.peft import holds_adapter
-from weightsmith.naming.structure import Structure
 from weightsmith.operations.arithmetic.calc import calc
 from weightsmith.operations.arithmetic.linear import Term
 from weightsmith.tensors.sums import to_fraction
@@ -40,19 +39,12 @@ def average(terms: Sequence[Term], exclude: Sequence[str]) -> Checkpoint:
                 "To average a model with an adapter, write the adapter as BASE+ADAPTER."
             )
     if _find_kind(first) is not Kind.ADAPTER:
-        result = calc({f"model{number}": term for number, term in enumerate(terms, 1)}, exclude=exclude)
-        shallower = (model.name for _, model in terms if 0 < _count_layers(model) < _count_layers(first))
-        return result.with_warning(f"these lack the last layers of {first.name}, which are not averaged", shallower)
+        return calc({f"model{number}": term for number, term in enumerate(terms, 1)}, exclude=exclude)
     if exclude:
         raise WeightsmithError("`exclude` is for models. To use it with adapters, write each as BASE+ADAPTER.")
     from weightsmith.operations.combining.stacking import combine_adapters
 
     return combine_adapters([model for _, model in terms], [float(share) for share, _ in terms], None)
-
-
-def _count_layers(model: Checkpoint) -> int:
-    structure = Structure(model)
-    return structure.depths[stack] if (stack := structure.find_main_stack()) else 0
 
 
 def _find_kind(model: Checkpoint) -> Kind:

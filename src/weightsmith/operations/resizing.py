@@ -53,10 +53,10 @@ def grow_vocabulary(
     if not np.array_equal(rows.sources, np.arange(roles.rows)) or (old and new and old.tokens != new.tokens):
         check_rows_can_move(model)
     result = replace(model, tensors=tensors, files=with_vocab_size_changed(files, roles, growth))
-    result = result.with_note(
+    result = result.with_headline(
         f"resized from {roles.common_rows:,} to {size:,} rows", roles.resized_axes if growth else []
     )
-    return result.with_note("new tokens start at the mean row", new.select(~rows.present) if new else [])
+    return result.with_headline("new tokens start at the mean row", new.select(~rows.present) if new else [])
 
 
 def find_tokens_without_rows(roles: Roles, vocabulary: Vocabulary | None, files: SideFiles) -> dict[int, str]:
@@ -85,7 +85,7 @@ def _with_tokenizer(model: Checkpoint, old: Vocabulary | None, tokenizer: SideFi
         if lost := [text for id, text in old.tokens.items() if new.find(id, old) is None]:
             raise WeightsmithError(
                 f"The new tokenizer lacks tokens of {model.label}: {abridge(lost)}. resize-vocab only grows a "
-                "vocabulary; give a tokenizer that extends the model's."
+                "vocabulary; give a tokenizer that extends the model's, or use `weightsmith transplant-tokenizer`."
             )
         files = editing.with_ids_moved(files, old, new)
     if (pad := editing.read_special_token(tokenizer, "pad_token")) in new.ids and pad != editing.read_special_token(

@@ -42,7 +42,7 @@ def _with_pad_token(model: Checkpoint) -> Checkpoint:
     if read_special_token(model.files, "pad_token") or not (eos := read_special_token(model.files, "eos_token")):
         return model
     model = replace(model, files=with_special_token(model.files, "pad_token", eos))
-    return model.with_note("the tokenizer had no pad token, so it now pads with its EOS token", [eos])
+    return model.with_headline("the tokenizer had no pad token, so it now pads with its EOS token", [eos])
 
 
 def _note_head(model: Checkpoint, layout: Layout) -> Checkpoint:

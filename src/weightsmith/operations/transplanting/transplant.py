@@ -55,7 +55,7 @@ def transplant(model: Checkpoint, donor: Checkpoint, method: str, k: int, seed: 
     pairs = (f"{names[id]} from {old.vocabulary.tokens[source]}" for id, source in by_role.items())
     result = result.with_note("special tokens that take the row of the token with the same role", pairs)
     left = (names[id] for id in np.setdiff1d(list(unknown), fresh.ids))
-    result = result.with_note(f"tokens that get the mean row, since {method} has nothing to go by", left)
+    result = result.with_warning(f"tokens that get the mean row, since {method} has nothing to go by", left)
     result = result.with_note(f"resized from {rows:,} to {size:,} rows", ours.roles.token_axes if size != rows else [])
     if numbers := compare_numbers(old, new):
         text = "the two tokenizers split numbers differently, which harms arithmetic; only one has a token for"

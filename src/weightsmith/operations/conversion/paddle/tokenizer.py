@@ -54,7 +54,7 @@ def to_paddle(model: Checkpoint) -> Checkpoint:
         settings["tokenizer_class"] = kind
     others = [name for name in templates if name.startswith("additional_")]
     model = replace(model, files=files.with_json(TOKENIZER_CONFIG, settings))
-    return model.with_note("left out, since PaddleNLP keeps one chat template", others)
+    return model.with_warning("left out, since PaddleNLP keeps one chat template", others)
 
 
 def _find_default_template(named: list[object]) -> object:
