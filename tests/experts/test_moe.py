@@ -275,3 +275,14 @@ def test_prompts_are_not_cut_or_padded_as_the_tokenizers_last_call_was(stored):
 def test_hidden_gates_refuse_a_base_that_does_not_fit_in_memory(stored, monkeypatch):
     monkeypatch.setattr(hidden_states, "available", lambda: 1000)
     assert "Set gate_mode: cheap_embed" in refusal(config_of("llama"))
+
+
+def test_copied_experts_and_embedding_gates_need_no_kernels(monkeypatch):
+    write_llama("base", dtype=torch.bfloat16)
+    experts = [{"source_model": "base", "positive_prompts": [prompt]} for prompt in ("a b", "c d")]
+    config, gate = upcycling(gate_mode="cheap_embed", experts=experts), f"{BLOCK}.gate.weight"
+    build(config, "--dtype", "float32")
+    exact = read_tensors("out")[gate]
+    monkeypatch.delattr("weightsmith.tensors.evaluator.load_kernels")
+    build(config)
+    assert read_tensors("out")[gate].equal(exact.bfloat16()) and not exact.equal(exact.bfloat16().float())

@@ -1,16 +1,19 @@
 """The routers' first weights: random, or pointing towards each expert's prompts."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, abridge
-from weightsmith.kernels.dtypes import FLOAT32, FLOAT64, Array
+from weightsmith.kernels.dtypes import FLOAT32, FLOAT64, Array, DType
 from weightsmith.operations.experts.config import HIDDEN_GATES, RANDOM_GATES, Expert, MoeConfig
+from weightsmith.tensors.boxes import Box
+from weightsmith.tensors.evaluator import Evaluator
 from weightsmith.tensors.noise import draw_matrix
-from weightsmith.tensors.stored import constant
+from weightsmith.tensors.stored import Stored, constant
 from weightsmith.tensors.tensor import Tensor
 from weightsmith.tensors.views import take
 from weightsmith.tokenizer.encoding import load_encoder
@@ -33,8 +36,16 @@ class Reading(NamedTuple):
 
 
 class Routers(NamedTuple):
-    rows: list[Tensor]  # for each layer, one row for each expert and then for each shared expert
+    rows: Sequence[Tensor]  # for each layer, one row for each expert and then for each shared expert
     collapsed: list[int]  # the layers that favour one expert whatever the token
+
+
+@dataclass(frozen=True)
+class UnitRows(Stored):
+    """Rows of length 1, which NumPy can round safely. The rest is copied, so the job is spared loading the kernels."""
+
+    def fetch(self, box: Box, dtype: DType | None, evaluator: Evaluator) -> Array:
+        return super().fetch(box, None, evaluator).astype(self.dtype if dtype is None else dtype)
 
 
 def make_routers(
@@ -57,7 +68,8 @@ def make_routers(
     probes = np.concatenate([_thin_out(readings[e.positive_prompts].router_inputs) for e in config.experts], 1)
     favourites = (probes @ rows[:, : len(config.experts)].swapaxes(1, 2)).argmax(2)
     is_collapsed = (favourites == favourites[:, :1]).all(1) & (len(config.experts) > 1)
-    return Routers([constant(layer.astype(FLOAT32)) for layer in rows], np.flatnonzero(is_collapsed).tolist())
+    stored = [UnitRows(FLOAT32, layer.shape, constant(layer).source, 0) for layer in rows.astype(FLOAT32)]
+    return Routers(stored, np.flatnonzero(is_collapsed).tolist())
 
 
 def _tokenize(base: Checkpoint, experts: Sequence[Expert]) -> tuple[dict[tuple[str, ...], Batch], int]:
@@ -83,7 +95,8 @@ def _tokenize(base: Checkpoint, experts: Sequence[Expert]) -> tuple[dict[tuple[s
 
 def _read_embeddings(base: Checkpoint, batch: Batch, layers: int) -> Reading:
     """Take the tokens' embeddings for the states in every layer."""
-    vectors = take(base.tensors[EMBEDDING], np.concatenate(batch)).read(dtype=FLOAT64)
+    rows = take(base.tensors[EMBEDDING], np.concatenate(batch))
+    vectors = rows.read(dtype=rows.precision).astype(FLOAT64)  # widened by NumPy, which needs no kernels
     direction, states = _normalise(vectors.sum(0)), _thin_out(vectors[None].astype(FLOAT32))
     return Reading(np.tile(direction, (layers, 1)), np.broadcast_to(states, (layers, *states.shape[1:])))
 
