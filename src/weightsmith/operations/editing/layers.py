@@ -7,9 +7,9 @@ from operator import index
 
 from weightsmith.checkpoint import Checkpoint
 from weightsmith.errors import WeightsmithError, pluralise
+from weightsmith.naming.expected import MOST_LAYERS
 from weightsmith.naming.layers import TEXT
 from weightsmith.naming.structure import Structure
-from weightsmith.operations.recipes.parsing import MOST_LAYERS
 from weightsmith.operations.recipes.placement import Placer
 from weightsmith.operations.recipes.restacking import update_layer_settings
 from weightsmith.operations.recipes.schema import InputModel, ModelReference, OutputSlice, Recipe

@@ -8,6 +8,7 @@ from typing import Literal
 from weightsmith import limits
 from weightsmith.errors import WeightsmithError
 from weightsmith.kernels.dtypes import NAMED_FLOATS
+from weightsmith.naming.expected import MOST_LAYERS
 from weightsmith.operations.methods.plug_ins import list_methods
 from weightsmith.operations.methods.table import METHODS, PARAMETERS, RANGES, SWITCHES, Defaults
 from weightsmith.operations.recipes import schema
@@ -16,7 +17,6 @@ from weightsmith.operations.recipes.schema import Gradient, InputModel, ModelRef
 from weightsmith.operations.recipes.templates import NAMED_TEMPLATES
 from weightsmith.storage.adapter_suffix import split_adapter
 
-MOST_LAYERS = 10_000
 # A stray model or slice is not forgiven, since the merge would lack it.
 _INPUT_KEYS = ("models", "slices", "modules", "sources", "model", "lora")
 # Published recipes often have these where mergekit ignores them.

@@ -67,8 +67,8 @@ def swap_tokenizer(
     files = editing.with_tokens(files, new.vocabulary, {id: editing.Token(t, flags[t]) for id, t in listed.items()})
 
     files = editing.with_ids_changed(files, {source: id for id, source in reversed(sources.items())}.get)
-    for key in _ROLE_IDS[:3]:
-        files = editing.with_token_id(files, key, new.roles.get(key.removesuffix("_id")))
+    for role in ("bos_token", "eos_token", "pad_token"):
+        files = editing.with_token_id(files, f"{role}_id", new.roles.get(role))
     # The model ends a text by the rows that it knows for that, whichever tokens now have them.
     old_stops = {*chat.read_stop_ids(model.files, old.vocabulary), old.roles.get("eos_token")}
     stops = [id for id in chat.read_stop_ids(given, new.vocabulary) if id in new.spellings]
