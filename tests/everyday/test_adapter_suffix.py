@@ -52,3 +52,5 @@ def test_a_plus_in_a_name_is_part_of_it():
 def test_slips():
     assert "Did you mean lora?" in (message := refused("inspect", "base+lorra")) and "MODEL+ADAPTER" in message
     assert "a is a model, but an adapter is needed" in refused("inspect", "base+a")
+    for command in ("combine-adapters base+lora lora", "merge-adapter base+lora"):
+        assert "stands for a whole model, but an adapter is needed" in refused(*command.split(), "-o", "out")

@@ -229,7 +229,17 @@ def open(
 def to_checkpoint(model: ModelLike, *, adapter: bool = False) -> Checkpoint:
     if isinstance(model, Model):
         return model._checkpoint
-    return normalise_checkpoint(open_stored(to_location(model), adapter=True)) if adapter else open(model)._checkpoint
+    if not adapter:
+        return open(model)._checkpoint
+    try:
+        return normalise_checkpoint(open_stored(to_location(model), adapter=True))
+    except WeightsmithError:
+        if not isinstance(model, str) or "://" in model or not split_adapter(model):
+            raise
+        raise WeightsmithError(
+            f"{model} is no path, and MODEL+ADAPTER stands for a whole model, but an adapter is needed. Give each "
+            "adapter as an argument of its own, without its base."
+        ) from None
 
 
 def to_stored_checkpoint(model: ModelLike) -> Checkpoint:
