@@ -143,7 +143,8 @@ def test_unchanged_tensors_cost_next_to_nothing():
     write_tensors("base", tensors)
     tensors["w1"][5, 5] += 1
     write_tensors("target", tensors)
-    assert "at most 7.3 MB" in succeeds("delta", "make", "base", "target", "-o", "delta", "--dry-run").out
+    summary = succeeds("delta", "make", "base", "target", "-o", "delta", "--dry-run").out
+    assert "at most 7.3 MB" in summary and "3 tensors, stored as differences" in summary
     assert "1 computed, 2 copied" in round_trip().out
     assert DELTA.stat().st_size < 2000
 

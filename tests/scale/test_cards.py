@@ -88,6 +88,9 @@ def test_a_gguf_file_has_the_bases_and_licences_in_its_keys(hub):
         "general.base_model.0.organization": "org",
         "general.base_model.0.repo_url": "https://huggingface.co/org/one",
     }
+    succeeds("convert", "out.gguf", "-o", "back", "--no-sync")
+    card = ModelCard.load("back/README.md").data
+    assert (card.license, card.license_name, card.base_model) == (["mit", "other"], "own-terms", ["org/one"])
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,7 @@ def show_summary(report: "Report", verbose: bool, quantize: str | None) -> None:
     if mix.startswith("Q") and mix != next(iter(report.dtypes)):  # a GGUF mix, which its types alone do not tell
         dtypes = f"{mix} ({dtypes})"
     show(f"{verb} {report.output}{kind}: {size}, {dtypes}{took}")
-    tensors = pluralise(report.computed + report.copied, "tensor")
-    retained = "" if report.retained is None else f"; {report.retained:.1%} of the update survived rounding"
-    show(f"  {tensors}: {report.computed:,} computed, {report.copied:,} copied{retained}")
+    show(f"  {_describe_tensors(report, verbose)}")
     notes = [note for note in report.notes if not note.warning]
     for note in (note for note in notes if note.headline):
         show(f"  {format_note(note)}")
@@ -33,6 +31,16 @@ def show_summary(report: "Report", verbose: bool, quantize: str | None) -> None:
         show(f"  --verbose shows {pluralise(len(routine), 'routine note')}")
     for note in routine if verbose else ():
         show(f"  {format_note(note)}")
+
+
+def _describe_tensors(report: "Report", verbose: bool) -> str:
+    tensors = pluralise(report.computed + report.copied, "tensor")
+    if report.kind == "exact delta":
+        return f"{tensors}, stored as differences from the base"
+    counts = f"{tensors}: {report.computed:,} computed, {report.copied:,} copied"
+    if report.retained is None or (round(report.retained, 3) == 1 and not verbose):
+        return counts
+    return f"{counts}; {report.retained:.1%} of the update survived rounding"
 
 
 def say_warnings(report: "Report") -> None:

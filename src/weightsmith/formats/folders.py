@@ -87,7 +87,7 @@ def assemble(request: Request, weights: WeightFiles, files: SortedFiles | None, 
         weights.left_out,
         record,
         request.format,
-        read_card(folder) if has_card else "",
+        (has_card and read_card(folder)) or saved.card,
     )
     checkpoint = Checkpoint(
         label,

@@ -25,6 +25,7 @@ class WeightFiles:
     metadata: dict[str, str] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)  # entries of the files, each with its rule
+    card: str = ""  # what the files themselves state of a model card's metadata
 
     def leave_out(self, names: Collection[str], rule: str, where: str, warning: bool = False) -> None:
         self.left_out |= dict.fromkeys(names, rule)

@@ -91,7 +91,7 @@ def command(
             chat=scoring.take_one(chat, "--chat"),
             tasks=scoring.split_tasks(task),
             scorer=None if scorer is None else _load_function(scorer),
-            objective=dict(map(_parse_term, objective or ())),
+            objective=_parse_objective(objective or ()),
             trials=trials,
             sampler=sampler,
             seed=seed,
@@ -144,12 +144,14 @@ def _parse_layer_groups(texts: Sequence[str]) -> int | dict[str, int]:
         raise ws.WeightsmithError(f"--layer-groups takes a whole number, not {abridge(texts)}.") from None
 
 
-def _parse_term(text: str) -> tuple[str, float]:
-    name, equals, weight = text.partition("=")
+def _parse_objective(texts: Sequence[str]) -> dict[str, float]:
+    terms = parse_pairs("--objective", "NAME=WEIGHT", [text if "=" in text else f"{text}=1" for text in texts])
     try:
-        return name, float(weight) if equals else 1.0
+        return {name: float(weight) for name, weight in terms.items()}
     except ValueError:
-        raise ws.WeightsmithError(f"Cannot read --objective {text}. Write it as chat, or as chat=0.5.") from None
+        raise ws.WeightsmithError(
+            f"Cannot read --objective {abridge(texts)}. Write each term as chat, or as chat=0.5."
+        ) from None
 
 
 def _load_function(location: str) -> Callable[[Any, Any], float]:

@@ -1,5 +1,6 @@
 """The Hub's metadata at the top of an input's card. Anyone may have written it, so what does not parse says nothing."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -13,9 +14,11 @@ from weightsmith.naming.peft import ADAPTER_CONFIG
 from weightsmith.storage.hub_ids import parse_repository_id
 from weightsmith.storage.source import Folder
 
+HUB = "https://huggingface.co"
 LONGEST_METADATA = 1 << 18  # bytes; some cards list hundreds of scores there
 _METADATA = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 _KEPT = re.compile(r"^(license|license_name|license_link|base_model|library_name):.*(\n[ \t-].*)*", re.MULTILINE)
+_BASE_ADDRESS = re.compile(r"general\.base_model\.\d+\.repo_url")
 _LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.-]{0,79}")
 
 
@@ -48,6 +51,18 @@ def read_card(folder: Folder) -> str:
             if metadata := _METADATA.match(text):
                 return "\n".join(match[0] for match in _KEPT.finditer(metadata[1]))
     return ""
+
+
+def restore_card(keys: Mapping[str, Any]) -> str:
+    """Return the same metadata from the keys of a GGUF file."""
+    texts = {key: value for key, value in keys.items() if isinstance(value, str)}
+    stated = {
+        "license": [name.strip() for name in texts.get("general.license", "").split(",")],
+        "license_name": texts.get("general.license.name"),
+        "license_link": texts.get("general.license.link"),
+        "base_model": [url.removeprefix(f"{HUB}/") for key, url in texts.items() if _BASE_ADDRESS.fullmatch(key)],
+    }
+    return json.dumps(stated)  # this JSON is YAML too
 
 
 def credit_inputs(history: Step | Origin) -> Credits:

@@ -7,14 +7,13 @@ from typing import Any
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import escape
-from weightsmith.formats.cards.reading import Credit, Credits, is_hub_id
+from weightsmith.formats.cards.reading import HUB, Credit, Credits, is_hub_id
 from weightsmith.history import Origin, Step, walk_history
 from weightsmith.naming.peft import ADAPTER_CONFIG
 from weightsmith.sidefiles import RECIPE, SideFiles
 from weightsmith.version import __version__
 
 MOST_LISTED = 20  # inputs; the record has them all
-HUB = "https://huggingface.co"
 
 # Works under these may be combined with each other, and with those under any one other licence.
 _PERMISSIVE = re.compile(r"apache-2\.0|mit|bsd(-\d-clause(-clear)?)?|isc|cc0-1\.0|cc-by-\d\.\d|unlicense|zlib|wtfpl")

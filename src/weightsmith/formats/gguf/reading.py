@@ -5,6 +5,7 @@ from dataclasses import replace
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.codecs.ggml import decode
 from weightsmith.errors import WeightsmithError, abridge
+from weightsmith.formats.cards.reading import restore_card
 from weightsmith.formats.folders import Request, assemble
 from weightsmith.formats.gguf import is_gguf, rope
 from weightsmith.formats.gguf.container import Metadata, list_split_files, read_gguf_files
@@ -37,7 +38,8 @@ def read_model(request: Request) -> Checkpoint:
     tensors = {name: decode(tensor.data, tensor.type) for name, tensor in stored.items()}
     record = {RECORD_KEY: metadata[RECORD_KEY]} if isinstance(metadata.get(RECORD_KEY), str) else {}
     kind = Kind.ADAPTER if str(metadata.get("general.type")) == "adapter" else Kind.WEIGHTS
-    model = assemble(replace(request, entry=entry), WeightFiles(tensors, sources, record), None, kind, "gguf")
+    weights = WeightFiles(tensors, sources, record, card=restore_card(metadata))
+    model = assemble(replace(request, entry=entry), weights, None, kind, "gguf")
     if kind is Kind.ADAPTER:
         return model
     configs, unused = _restore_config(metadata, tensors, label)

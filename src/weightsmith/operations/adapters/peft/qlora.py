@@ -39,7 +39,8 @@ def as_trained(base: Checkpoint, adapter: Checkpoint, qlora: str | None) -> Chec
             else:
                 rounded[name] = round_trip(tensor, qlora)
     result = replace(base, tensors={**base.tensors, **rounded})
-    return result.with_headline(f"rounded through {qlora} first, as in training", rounded)
+    result = result.with_headline(f"the base is rounded through {qlora} first, as in training")
+    return result.with_note(f"rounded through {qlora}", rounded)
 
 
 def _is_exempt(name: str, is_fused: bool) -> bool:
