@@ -266,6 +266,7 @@ def test_refusals_come_before_any_work(monkeypatch):
         f"{blend} {text} --vary s=0:1 --layer-groups 5": "4 layers, too few for 5 groups",
         f"{blend} {text} --vary s=0,1,2 --trials 2": "The grid has 3 points",
         f"{blend} {text} --vary s=0:1 --objective chat": "gives only text",
+        f"{blend} {text} --vary s=0:1 --objective text --objective text=2": "--objective gives text twice",
         f"{blend} {text} --vary s=0:1 --sampler best": "Unknown sampler",
         f"{blend} {text} --vary s=0:1 --holdout 25": "--holdout is a share",
         f"{blend} {text} --vary s=0:1 --scorer absent.py:f": "--scorer takes a file",
