@@ -10,6 +10,7 @@ from huggingface_hub import constants
 import weightsmith as ws
 from support.adapters import write_lora
 from support.cli import refused, succeeds
+from support.gguf_models import write_family
 from support.models import (
     HEAD,
     NORM,
@@ -109,6 +110,18 @@ def test_a_named_base_on_this_machine_is_compared_by_its_values():
     assert judge("tuned", "base") == OTHER_MODEL
     assert judge("tuned", None) is None
     assert judge("tuned", "adapter") == UNCHECKED
+
+
+@pytest.mark.parametrize(("suffix", "scheme"), [("", "fp8"), (".gguf", "Q8_0")])
+def test_a_quantised_base_is_judged_by_its_record(suffix, scheme):
+    write_family("base", "llama")
+    module = {QUERY.removesuffix(".weight"): ws.open("base")[QUERY].shape}
+    write_lora("earlier", module, 1), write_lora("adapter", module, base_model_name_or_path="base")
+    ws.open("base").save(f"same{suffix}", quantize=scheme, sync=False)
+    ws.merge_adapter("base", "earlier").save(f"derived{suffix}", quantize=scheme, sync=False)
+    command = "merge-adapter", "adapter", "-o", "out", "--dry-run", "--base"
+    assert OTHER_MODEL not in succeeds(*command, f"same{suffix}").err
+    assert OTHER_MODEL in succeeds(*command, f"derived{suffix}").err
 
 
 def write_snapshot(repository, commit="a" * 40, seed=0):

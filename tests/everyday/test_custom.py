@@ -81,6 +81,18 @@ def test_map_matches_tokens_keeps_a_delta_and_holds_nothing_after_a_read():
     assert not any(statistic.is_known for statistic in list_statistics(pruned[QUERY]))
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_what_map_excludes_from_a_delta_stays_in_it(count):
+    write_llama("plain")
+    tuned = write_llama("tuned", 1, extra={"extra.weight": torch.ones(3)})
+    delta = ws.open("tuned") - ws.open("plain")
+    kept = ws.map(lambda _, *arrays: 0 * arrays[0], *[delta] * count, exclude=["*norm*", "extra*"])
+    result = ws.open("plain") + kept
+    np.testing.assert_allclose(result[NORM].read(), tuned[NORM], atol=1e-6)
+    assert result["extra.weight"].read().tolist() == [1, 1, 1]
+    assert np.array_equal(result[QUERY].read(), ws.open("plain")[QUERY].read())
+
+
 @pytest.mark.parametrize(
     "function, message",
     [
@@ -107,6 +119,8 @@ def test_from_tensors_takes_a_snapshot_of_a_module(tied):
         assert_same_tensors(read_tensors(f"out{number}"), stored)
         load_model(f"out{number}")
     assert Path("out0/tokenizer.json").exists()
+    assert "source" in module.config.to_dict()["_name_or_path"]
+    assert "source" not in Path("out1/config.json").read_text()
 
 
 def test_from_tensors_with_arrays_lazy_tensors_and_an_adapter(models):

@@ -138,3 +138,20 @@ def test_percentages_in_flags_and_a_chat_vector_added_twice():
     assert not add("subject", "chat", 0.8, "once") and not add("once", "other", 1, "both")
     assert "already" in add("once", "chat", 1, "twice") and "already" in add("both", "chat", 1, "later")
     assert not add("once", "chat", -0.8, "undone") and not add("chat", "chat", 0.3, "further")
+
+
+@pytest.mark.parametrize(
+    ("options", "warns"),
+    [
+        ("--method linear --param weight=[0.9,0.1]", True),
+        ("--method task_arithmetic --base base --param weight=[0.9,0.1]", True),
+        ("--method task_arithmetic --base base --param weight=[0,1,1,0]", False),
+        ("--method linear --param weight=[0.9,0.1] --param weight=[0.1,0.9]", False),
+        ("--method linear --weight 0.9 --weight 0.1", False),
+    ],
+)
+def test_a_gradient_that_reads_as_one_weight_for_each_model(options, warns):
+    for seed, name in enumerate(("base", "a", "b")):
+        write_llama(name, seed)
+    outcome = succeeds("merge", "a", "b", *options.split(), "-o", "out", "--dry-run")
+    assert ("is a gradient over the layers" in outcome.err) == warns

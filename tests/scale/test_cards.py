@@ -72,6 +72,14 @@ def test_a_delta_names_its_base_and_not_what_that_was_made_from(hub, form):
     assert "/org/chat), licence unknown" in card
 
 
+def test_a_tokenizer_brings_its_licence_but_is_no_base(hub):
+    succeeds("resize-vocab", "base", "--add-token", "<x>", "-o", "grown", "--no-sync")
+    write_card("base", "license: gemma"), write_card("grown", "license: llama3")
+    assert "licences may conflict" in succeeds("resize-vocab", "org/base", "--tokenizer", "org/grown", *OUT).err
+    card = ModelCard.load("out/README.md").data
+    assert (card.license, card.base_model) == (["gemma", "llama3"], ["org/base"])
+
+
 def test_a_gguf_file_has_the_bases_and_licences_in_its_keys(hub):
     from support.gguf_models import read_file, write_family
 

@@ -29,7 +29,8 @@ def mean(tensor, real=8):
 @pytest.mark.parametrize("tied", [False, True])
 def test_added_tokens_and_padding_start_at_the_mean(tied):
     model = write_llama("model", tied=tied, dtype=torch.bfloat16)
-    succeeds(*COMMAND, "--add-token", "<é>", "--add-token", "a", "--add-token", "xy", "--pad-to-multiple", 4)
+    outcome = succeeds(*COMMAND, "--add-token", "<é>", "--add-token", "a", "--add-token", "xy", "--pad-to-multiple", 4)
+    assert outcome.err.endswith("ordinary tokens already, which text may split: a\n")
     result, old_head = load_model("out"), model.get(HEAD, model[EMBEDDING])
     assert (result.config.vocab_size, result.config.tie_word_embeddings) == (12, tied)
     for new, old in ((result.model.embed_tokens.weight, model[EMBEDDING]), (result.lm_head.weight, old_head)):

@@ -29,11 +29,18 @@ def read_arrays(arrays: Mapping[str, Any], settings: Mapping[str, Any] | None) -
         tensors[name] = values if isinstance(values, Tensor) else copies.setdefault(copy := _copy(name, values), copy)
     is_adapter = bool(settings and "peft_type" in settings)
     file = ADAPTER_CONFIG if is_adapter else CONFIG
-    files = SideFiles({} if settings is None else {file: json_file(file, to_json(settings))})
+    files = SideFiles({} if settings is None else {file: json_file(file, _without_paths(to_json(settings)))})
     # The record tells inputs apart by samples of their files, so these hashes stand in for one.
     hashes = "".join(copy.source.identity for copy in copies if isinstance(copy, Stored))
     origin = Origin(NAME, None, None, {"(memory)": memory_file(NAME, hashes.encode())}, files, tensors)
     return Checkpoint(f"the {NAME} in memory", tensors, files, origin, Kind.ADAPTER if is_adapter else Kind.WEIGHTS)
+
+
+def _without_paths(config: Any) -> Any:
+    """Drop the folder that transformers loaded the model from, as `save_pretrained` does."""
+    if not isinstance(config, dict):
+        return config
+    return {key: _without_paths(value) for key, value in config.items() if key != "_name_or_path"}
 
 
 def _copy(name: str, values: Any) -> Tensor:

@@ -11,6 +11,7 @@ from typing import cast
 
 from weightsmith.checkpoint import Checkpoint, Kind
 from weightsmith.errors import WeightsmithError
+from weightsmith.formats.cards.reading import read_card
 from weightsmith.formats.embedded_adapters import as_peft_saves_it
 from weightsmith.formats.extra_weights import warn_of_unusable
 from weightsmith.formats.file_roles import sort_files, to_plain_utf8
@@ -107,7 +108,9 @@ def open_side_files(location: Location) -> Checkpoint:
     found = sort_files(folder)
     files = to_plain_utf8(SideFiles(found.side_files))
     rules = dict.fromkeys([*found.extra_weights, *found.left_out], "only the config and tokenizer were asked for")
-    origin = Origin(folder.name, folder.commit, folder.path, side_files_by_name=files, files_left_out=rules)
+    origin = Origin(
+        folder.name, folder.commit, folder.path, side_files_by_name=files, files_left_out=rules, card=read_card(folder)
+    )
     return Checkpoint(folder.label, {}, files, origin, notes=tuple(found.notes))
 
 

@@ -53,6 +53,8 @@ def grow_vocabulary(
     if not np.array_equal(rows.sources, np.arange(roles.rows)) or (old and new and old.tokens != new.tokens):
         check_rows_can_move(model)
     result = replace(model, tensors=tensors, files=with_vocab_size_changed(files, roles, growth))
+    ordinary = (text for text in add_tokens if new and text not in new.added)
+    result = result.with_warning("not added, since they are ordinary tokens already, which text may split", ordinary)
     result = result.with_headline(
         f"resized from {roles.common_rows:,} to {size:,} rows", roles.resized_axes if growth else []
     )

@@ -28,8 +28,8 @@ def along(box: Box, axis: int, start: int, stop: int) -> Box:
 
 def clip_box(box: Box, shape: Shape) -> Box:
     """Give explicit bounds to slices that are open, negative or fewer than the axes."""
-    if len(box) > len(shape) or any(axis.step not in (None, 1) for axis in box):
-        raise IndexError(f"{box} is not a box in a tensor of shape {shape}")
+    if len(box) > len(shape) or any(type(axis) is not slice or axis.step not in (None, 1) for axis in box):
+        raise IndexError(f"{box} is not a box in a tensor of shape {shape}. Give one slice per axis, with no step.")
     bounds = (axis.indices(size) for axis, size in zip(box, shape, strict=False))
     return (*(slice(start, max(start, stop)) for start, stop, _ in bounds), *whole(shape[len(box) :]))
 

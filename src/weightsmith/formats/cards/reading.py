@@ -66,14 +66,15 @@ def restore_card(keys: Mapping[str, Any]) -> str:
 
 
 def credit_inputs(history: Step | Origin) -> Credits:
-    """Credit each input that gave weights."""
-    return {origin: _credit(origin) for origin in list_origins(history) if origin.weights}
+    return {origin: _credit(origin) for origin in list_origins(history)}
 
 
 def _credit(origin: Origin) -> Credit:
     stated = _parse(origin.card)
     hub_id = "/".join(origin.name.split("/")[:2]) if origin.commit else None  # a card can name no subfolder
-    if ADAPTER_CONFIG in origin.side_files_by_name or stated.get("library_name") == "peft":
+    if not origin.weights:
+        ancestors = []  # it gave only a config or a tokenizer
+    elif ADAPTER_CONFIG in origin.side_files_by_name or stated.get("library_name") == "peft":
         ancestors = []  # PEFT writes there whatever path the base was loaded from
     else:
         ancestors = [hub_id] if hub_id else [name for name in _list_texts(stated.get("base_model")) if is_hub_id(name)]

@@ -76,7 +76,7 @@ def _describe_for_hub(result: Checkpoint, credits: Credits, is_quantised: bool) 
 def write_card(result: Checkpoint, credits: Credits, is_quantised: bool, command: str | None) -> str:
     stated = _describe_for_hub(result, credits, is_quantised)
     metadata = "".join(f"{key}: {json.dumps(value)}\n" for key, value in stated.items())  # this JSON is YAML too
-    inputs = _list_some([_describe_input(credit) for credit in dict.fromkeys(credits.values())])
+    inputs = _list_some(list(dict.fromkeys(map(_describe_input, credits.values()))))
     steps = dict.fromkeys(f"`{step.operation}`" for step in _list_steps(result.history) if step.operation != "open")
     parts = [f"---\n{metadata}---", f"# {_TITLES[result.kind]} made with weightsmith"]
     if result.kind in (Kind.DELTA, Kind.EXACT_DELTA):

@@ -39,7 +39,7 @@ def compare_with_named_base(base: Checkpoint, adapter: Checkpoint) -> Note | Non
         return None
     is_same = None
     if isinstance(base.history, Origin):  # sampling a computed model could take as long as saving it
-        is_same = _compare_weights(base, base.history.path, named)
+        is_same = _compare_weights(base, base.history, named)
         if is_same is None:
             is_same = _compare_names(base.history, named)
     if is_same:
@@ -67,18 +67,18 @@ def _is_folded(named: str, base: Checkpoint) -> bool:
     )
 
 
-def _compare_weights(base: Checkpoint, base_path: Path | None, named: str) -> bool | None:
-    """Compare a sample of each tensor, if both models are on this machine. Quantised tensors have no say."""
+def _compare_weights(base: Checkpoint, origin: Origin, named: str) -> bool | None:
+    """Compare a sample of each tensor, if both models are on this machine. For quantised ones, go by the record."""
     with suppress(WeightsmithError, OSError, ValueError):  # the name may lead to anything
         if not (path := _find_locally(named)):
             return None
-        if path.resolve() == base_path:
+        if path.resolve() == origin.path:
             return True
         other = match_names(normalise_checkpoint(open_stored(path)).expect(Kind.WEIGHTS), base)
-        pairs = [(tensor, other.tensors.get(name)) for name, tensor in base.tensors.items()]
-        comparable = [(a, b) for a, b in pairs if b and _is_stored_locally(a) and _is_stored_locally(b)]
-        if comparable:
-            return all(_start_alike(*pair) for pair in comparable)
+        pairs = [(tensor, other.tensors[name]) for name, tensor in base.tensors.items() if name in other.tensors]
+        if comparable := [pair for pair in pairs if all(map(_is_stored_locally, pair))]:
+            rest_differs = len(comparable) < len(pairs) and _was_computed_from(origin, named)
+            return not rest_differs and all(_start_alike(*pair) for pair in comparable)
     return None
 
 
@@ -111,17 +111,21 @@ def _start_alike(first: Tensor, second: Tensor) -> bool:
 def _compare_names(base: Origin, named: str) -> bool | None:
     """Judge by the names and commits of the base and of the models in its record."""
     named, _, revision = named.partition("@")
-    copies, ancestors = _split_lineage(base)
+    copies, _ = _split_lineage(base)
     repositories = {name.lower(): commit for name, commit in copies.items() if commit}
     if commit := repositories.get(named.lower()):
         return True if commit.startswith(revision) else None  # most commits leave the weights alone
     wanted, spellings = _split_name(named), list(map(_split_name, copies))
     if wanted in spellings:
         return None
-    is_descendant = wanted in map(_split_name, ancestors)
     is_other_repository = bool(repositories and parse_repository_id(named))
     is_other_variant = any(words ^ wanted <= _TUNED for words in spellings)
-    return False if is_descendant or is_other_repository or is_other_variant else None
+    return False if _was_computed_from(base, named) or is_other_repository or is_other_variant else None
+
+
+def _was_computed_from(base: Origin, named: str) -> bool:
+    wanted, (copies, ancestors) = _split_name(named.partition("@")[0]), _split_lineage(base)
+    return wanted in map(_split_name, ancestors) and wanted not in map(_split_name, copies)
 
 
 def _split_lineage(base: Origin) -> tuple[dict[str, str], dict[str, str]]:

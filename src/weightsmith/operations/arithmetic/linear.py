@@ -108,7 +108,9 @@ class _LinearSum:
         holders = [index for index, tensor in enumerate(tensors) if tensor]
         weight, holder = self.terms[holders[0]]
         fallback = holders[0] if len(holders) == 1 and holder.kind is Kind.DELTA and weight > 0 and not excluded else 0
-        is_whole = [name in names and not excluded for names in self.whole]
+        # Excluding a tensor from a sum leaves no difference, but one that a function skips stays as it is.
+        is_cleared = excluded and not self.function
+        is_whole = [name in names and not is_cleared for names in self.whole]
         is_alone = all(is_whole[index] for index in holders if index != fallback)
         usable = [t if not is_whole[i] or (is_alone and i == fallback) else None for i, t in enumerate(tensors)]
 
@@ -119,9 +121,9 @@ class _LinearSum:
             return function(*column.present) if function else tensors[fallback]
 
         def copy(kept: Tensor) -> Tensor | None:
-            return combine_tensors(_make_zeros if excluded and self.is_delta and kept.is_float else None)
+            return combine_tensors(_make_zeros if is_cleared and self.is_delta and kept.is_float else None)
 
-        if len(tensors) == 1 and is_whole[0]:
+        if is_whole[0] and (len(tensors) == 1 or excluded):
             self.fates.unmatched.append(name)
             return combine_tensors(None)
         usable_column = Column(name, usable, axis)

@@ -14,6 +14,7 @@ from weightsmith.errors import WeightsmithError
 from weightsmith.naming.rope import read_rope, with_rope
 from weightsmith.naming.structure import Structure
 from weightsmith.naming.tying import TIE_SETTING, resolve_weight_tying, untie
+from weightsmith.operations.editing.choices import check_choices
 from weightsmith.operations.editing.contradictions import check_settings
 from weightsmith.operations.recipes.templates import NAMED_TEMPLATES, set_template, with_stop_tokens
 from weightsmith.sidefiles import CONFIG, GENERATION_CONFIG, TEXT_SECTIONS, TOKENIZER_CONFIG, SideFiles
@@ -55,6 +56,7 @@ def apply_settings(model: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint
             alone[key] = replace(model, files=_with_value(model, key, value))
             result = _warn_if_new(replace(result, files=_with_value(result, key, value)), model.files, key)
     check_settings(model, result, alone, settings)
+    result = check_choices(result, model.files)
     heads = (key for key in settings if _HEAD_COUNT.fullmatch(key) and alone[key].files != model.files)
     result = result.with_warning("the shapes allow these, but the weights work only with the heads of training", heads)
     nulls = (key for key in alone if settings[key] is None and alone[key].files.config != model.files.config)

@@ -18,7 +18,12 @@ from weightsmith.operations.methods.table import METHODS, Base
 from weightsmith.operations.recipes.blending import Blender
 from weightsmith.operations.recipes.classifiers import is_classifier, is_in_head
 from weightsmith.operations.recipes.embeddings import Embeddings
-from weightsmith.operations.recipes.parameters import find_unused_filters, find_unused_parameters, list_bounded_values
+from weightsmith.operations.recipes.parameters import (
+    find_unused_filters,
+    find_unused_parameters,
+    has_weights_as_gradient,
+    list_bounded_values,
+)
 from weightsmith.operations.recipes.placement import Placement, Placer
 from weightsmith.operations.recipes.restacking import update_layer_settings
 from weightsmith.operations.recipes.schema import InputModel, ModelReference, OutputSlice, Recipe, TokenSource, find_all
@@ -109,4 +114,9 @@ def _warn_of_unused(result: Checkpoint, recipe: Recipe, placements: Sequence[Pla
         unused += [f"{name} on the base_model" for names in on_base for name in names if name in method.per_model]
     names = {name for placement in placements for name in (placement.name, *placement.names)}
     result = result.with_warning(f"parameters with no effect on {recipe.merge_method}", dict.fromkeys(unused))
+    if "weight" in method.per_model and has_weights_as_gradient(recipe):
+        result = result.with_warning(
+            "a list for weight is a gradient over the layers, which all models share; to weigh the models against "
+            "each other, give each its own weight, as in --weight 0.9 --weight 0.1"
+        )
     return result.with_warning("filters that match no tensor", dict.fromkeys(find_unused_filters(recipe, names)))

@@ -76,6 +76,15 @@ def find_unused_parameters(recipe: schema.Recipe) -> Iterator[str]:
                 yield f"{name} on a single model"
 
 
+def has_weights_as_gradient(recipe: schema.Recipe) -> bool:
+    """Tell whether the only weight is a list with a number for each model, which reads as their weights."""
+    weights = [rule for holder in _list_holders(recipe) for rule in holder.parameters.get("weight", ())]
+    if len(weights) != 1 or "weight" not in recipe.parameters or weights[0].filter:
+        return False
+    models = {source.model for source in schema.find_all(schema.InputModel, recipe)}
+    return len(set(points := weights[0].value)) > 1 and len(points) in (len(models), len(models - {recipe.base_model}))
+
+
 def find_unused_filters(recipe: schema.Recipe, tensors: Collection[str]) -> Iterator[str]:
     names = {alias for name in tensors for alias in _list_aliases(name)}
     filters = (rule for rule in schema.find_all(schema.Gradient, recipe) if not _matches(rule, names))
