@@ -73,7 +73,7 @@ def _credit(origin: Origin) -> Credit:
     stated = _parse(origin.card)
     hub_id = "/".join(origin.name.split("/")[:2]) if origin.commit else None  # a card can name no subfolder
     if not origin.weights:
-        ancestors = []  # it gave only a config or a tokenizer
+        ancestors: list[str] = []  # it gave only a config or a tokenizer
     elif ADAPTER_CONFIG in origin.side_files_by_name or stated.get("library_name") == "peft":
         ancestors = []  # PEFT writes there whatever path the base was loaded from
     else:
